@@ -1,0 +1,1 @@
+"""The CPU back end: generated vector kernels, walked by a pool of threads."""

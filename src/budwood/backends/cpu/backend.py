@@ -1,0 +1,82 @@
+"""The CPU back end, as the decoder sees it."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+
+from budwood.backends.cpu.isa import Isa, choose_isa
+from budwood.backends.cpu.layout import dense_panels, pad_rows, quantized_panels
+from budwood.backends.cpu.pool import Pool
+from budwood.backends.cpu.recorder import Buffer, Recorder
+from budwood.backends.cpu.tables import Table
+from budwood.backends.interface import Operations, Patch, Segment, Tensor
+from budwood.checkpoints.quantize import Quantized
+from budwood.errors import EngineError
+from budwood.machine import reserve_memory
+
+LAYOUT_VERSION = 1
+PAGE_GAP = 8192  # page sizes are multiples of a large power of two; without a gap, all would share cache sets
+
+
+class CpuProgram:
+    def __init__(self, plan: Recorder, outputs: list[Buffer], threads: int) -> None:
+        self._plan, self._outputs = plan, outputs
+        self._base = Table.of_base(plan.sites, plan.slot_count, plan.isa, plan.float_type)
+        self._slots = {site.name: slot for site, slot in plan.sites.items()}
+        self._pool = Pool(plan.isa, plan.steps, threads, plan.scratch_bytes)
+        self.page_bytes = plan.page_bytes + PAGE_GAP
+
+    def allocate_pages(self, count: int) -> None:
+        memory = reserve_memory(count * self.page_bytes)
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not every kernel
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self._pages: np.ndarray = np.ndarray((count, self.page_bytes), np.uint8, memory)
+        self._plan.sequences.set(kv=self._pages, page_bytes=self.page_bytes)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._pages[target] = self._pages[source]
+
+    def prepare(self, patch: Patch) -> Table:
+        return self._base.patched(patch, self._slots)
+
+    def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> list[np.ndarray]:
+        plan = self._plan
+        plan.input.values[: len(inputs), : plan.input.width] = inputs
+        rows, scored, end = [], [], 0
+        sources: list[int] = []
+        for segment in segments:
+            table = cast(Table, segment.adapter or self._base)
+            rows.append((segment.rows, table))
+            scored.append((segment.scored, table))
+            end += segment.rows
+            sources += range(end - segment.scored, end)
+        plan.all_rows.describe(rows)
+        plan.scored_rows.describe(scored)
+        plan.scored_rows.sources[: len(sources)] = sources
+        plan.sequences.describe(segments, plan.group)
+        self._pool.run()
+        if self._pool.closed:
+            raise EngineError("The model is closed.")
+        return [output.values[: output.rows.count, : output.width] for output in self._outputs]
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+class CpuBackend:
+    def __init__(self, threads: int, isa: Isa | None = None) -> None:
+        self.threads, self.isa = threads, isa or choose_isa()
+        self.name = f"{threads} CPU thread{'s' * (threads > 1)} ({self.isa.name})"
+        self.layout = f"cpu {LAYOUT_VERSION} {self.isa.panel} {self.isa.weight_offset}"
+
+    def pack(self, weights: np.ndarray | Quantized) -> np.ndarray:
+        if isinstance(weights, Quantized):
+            return quantized_panels(weights, self.isa).reshape(-1)
+        return np.ascontiguousarray(dense_panels(pad_rows(weights), self.isa.panel)).reshape(-1).view(np.uint8)
+
+    def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> CpuProgram:
+        recorder = Recorder(self.isa, max_rows, exact)
+        return CpuProgram(recorder, forward(recorder), self.threads)

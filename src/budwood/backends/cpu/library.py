@@ -1,0 +1,49 @@
+"""The compiled kernels. They are cached as machine code, so that later starts need not even import Numba."""
+
+import logging
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+from llvmlite import binding
+
+from budwood import cache as disk
+from budwood.backends import interface
+from budwood.backends.cpu.isa import HOST_FAMILY, Isa
+from budwood.checkpoints.quantize import GROUP
+
+log = logging.getLogger("budwood")
+
+
+def target_machine(isa: Isa) -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    triple = binding.get_process_triple() if isa.family == HOST_FAMILY else f"{isa.family}-unknown-linux-gnu"
+    baseline = "x86-64-v2" if isa.family == "x86_64" else "generic"  # NumPy needs as much
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    return binding.Target.from_triple(triple).create_target_machine(baseline, features, opt=3, jit=True)
+
+
+def _compile(isa: Isa) -> bytes:
+    """In a process of its own, which takes the compiler's memory away with it."""
+    log.info("Compiling the %s kernels. This happens once.", isa.name)
+    command = [sys.executable, "-P", "-m", "budwood.backends.cpu.compiler", isa.name]
+    return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+
+
+@cache
+def _library(isa: Isa) -> binding.ExecutionEngine:
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    key = disk.digest(isa, llvmlite.__version__, sys.platform, GROUP, interface.PAGE_TOKENS, sources)
+    code = disk.blob("kernels", key, lambda: _compile(isa))
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(isa))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+@cache
+def kernel_address(isa: Isa, name: str) -> int:
+    return _library(isa).get_function_address(f"budwood_{name}")

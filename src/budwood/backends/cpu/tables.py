@@ -1,0 +1,70 @@
+"""Each adapter's table: where its weights lie, for every norm and linear in the plan."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from budwood.backends.cpu import records
+from budwood.backends.cpu.isa import Isa
+from budwood.backends.cpu.layout import aligned, dense_panels, pad_rows
+from budwood.backends.interface import Linear, LinearPatch, Norm, PartPatch, Patch
+
+
+class Table:
+    """An array of SLOT, and the memory that its addresses point to."""
+
+    def __init__(self, slots: np.ndarray, isa: Isa, dtype: type) -> None:
+        self._slots, self._isa, self._dtype = slots, isa, dtype
+        self._arrays = [slots]
+        self.address = slots.ctypes.data
+        self.rank_vectors = 0  # the most that any linear needs
+
+    @classmethod
+    def of_base(cls, sites: Mapping[Linear | Norm, int], slot_count: int, isa: Isa, dtype: type) -> "Table":
+        table = cls(np.zeros(slot_count, records.SLOT), isa, dtype)
+        for site, slot in sites.items():
+            if isinstance(site, Norm):
+                table._set(slot, site)
+            else:
+                table._set(slot, LinearPatch([PartPatch(bias=bias) for bias in site.biases], site.matrix))
+        return table
+
+    def patched(self, patch: Patch, slots: Mapping[str, int]) -> "Table":
+        table = Table(self._slots.copy(), self._isa, self._dtype)
+        for name, change in patch.items():
+            table._set(slots[name], change)
+        return table
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays)
+
+    def _keep(self, array: np.ndarray) -> int:
+        self._arrays.append(array)
+        return array.ctypes.data
+
+    def _set_vectors(self, slot: int, scale: np.ndarray | None, bias: np.ndarray | None) -> None:
+        for field, vector in (("scale", scale), ("bias", bias)):
+            if vector is not None:
+                self._slots[slot][field] = self._keep(aligned(pad_rows(vector.astype(np.float32))))
+
+    def _set(self, slot: int, change: LinearPatch | Norm) -> None:
+        if isinstance(change, Norm):
+            self._set_vectors(slot, change.weight, change.bias)
+            return
+        if change.matrix is not None:
+            self._slots[slot]["matrix"] = self._keep(change.matrix)
+        downs: list[np.ndarray] = []
+        for index, part in enumerate(change.parts, slot):
+            self._set_vectors(index, part.scale, part.bias)
+            if part.down is None or part.up is None:
+                continue
+            if not downs or downs[-1] is not part.down:  # the parts of a fused module share one
+                downs.append(part.down)
+            up = dense_panels(pad_rows(part.up.astype(self._dtype)), self._isa.panel)
+            self._slots[index]["up"], self._slots[index]["rank"] = self._keep(aligned(up)), len(part.down)
+            self._slots[index]["rank_offset"] = sum(map(len, downs[:-1]))
+        if downs:
+            down = dense_panels(np.concatenate(downs).astype(self._dtype), self._isa.lanes)
+            self._slots[slot]["down"], self._slots[slot]["rank_vectors"] = self._keep(aligned(down)), len(down)
+            self.rank_vectors = max(self.rank_vectors, len(down))

@@ -1,0 +1,133 @@
+"""What the decoder asks of a back end. The decoder's calls are recorded once, and replayed for every batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from budwood.checkpoints.quantize import Quantized
+
+PAGE_TOKENS = 32
+
+Tensor = Any  # float32 [rows of the batch, width], in a form private to the back end
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """One or more projections of the same input, side by side."""
+
+    name: str
+    kind: str  # nf4, fp4, int8, float16, bfloat16 or float32
+    matrix: np.ndarray  # each part as `Backend.pack` gave it, joined
+    inputs: int
+    parts: tuple[int, ...]  # outputs of each projection
+    biases: tuple[np.ndarray | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    name: str
+    weight: np.ndarray
+    bias: np.ndarray | None
+    epsilon: float
+    centred: bool  # layer norm; otherwise RMS norm
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: np.ndarray  # float32 [rotated dimensions / 2]
+    magnitude: float
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rotary: Rotary | None = None
+    window: int | None = None  # positions a query sees, its own included
+    soft_cap: float | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+@dataclass
+class PartPatch:
+    """How an adapter changes one projection: `(W x + up down x) * scale + bias`."""
+
+    down: np.ndarray | None = None  # [rank, inputs]
+    up: np.ndarray | None = None  # [outputs, rank]
+    scale: np.ndarray | None = None
+    bias: np.ndarray | None = None  # replaces the base's
+
+
+@dataclass
+class LinearPatch:
+    parts: list[PartPatch]
+    matrix: np.ndarray | None = None  # replaces the base's, in the same kind and shape
+
+
+Patch = dict[str, LinearPatch | Norm]  # by the name of the Linear or Norm that it changes
+
+
+class Patched(Protocol):
+    """An adapter in the back end's own form."""
+
+    nbytes: int
+
+
+class Segment(NamedTuple):
+    """Consecutive rows of a batch that belong to one sequence."""
+
+    start: int  # position of the first row
+    rows: int
+    scored: int  # how many of the last rows need logits
+    pages: Sequence[int]
+    adapter: Patched | None
+
+
+class Operations(Protocol):
+    def inputs(self, width: int) -> Tensor: ...
+
+    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        """Normalise `x`, after adding `add` to it in place."""
+
+    def linear(self, x: Tensor, linear: Linear, activation: str | None = None) -> Tensor:
+        """With an activation, two parts give `activation(first) * second`."""
+
+    def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
+        """Store this step's keys and values in their pages, then attend to the pages."""
+
+    def scored(self, x: Tensor) -> Tensor:
+        """Keep only the rows that need logits."""
+
+
+class Program(Protocol):
+    """A recorded forward pass, with the KV pages that it reads and writes."""
+
+    page_bytes: int
+
+    def allocate_pages(self, count: int) -> None: ...
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def prepare(self, patch: Patch) -> Patched:
+        """Safe to call while another thread runs the program."""
+
+    def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> list[np.ndarray]:
+        """The recorded outputs. They are valid until the next run."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    name: str
+    layout: str  # changes whenever `pack` would give other bytes
+
+    def pack(self, weights: np.ndarray | Quantized) -> np.ndarray:
+        """Lay out [outputs, inputs]. A part may be packed in slices of any multiple of 64 outputs."""
+
+    def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> Program:
+        """`exact` keeps KV and adapters in float32 instead of 16 bits."""

@@ -1,0 +1,39 @@
+"""The errors that a user can cause. Each message is one line that names the cause."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BudwoodError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class LoadError(BudwoodError):
+    """A model, adapter or recipe cannot be found, read or run as it was made."""
+
+
+class RequestError(BudwoodError):
+    """A request cannot be served as it is. `field` names the part at fault, where there is one."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class UnknownAdapterError(RequestError):
+    """A request names an adapter that the model does not have."""
+
+
+class EngineError(BudwoodError):
+    """The engine has stopped, or could not finish a valid request."""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, cut to fit in one of ours."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word nearest to a misspelt one, or nothing."""
+    matches = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
+    return f" Did you mean {matches[0]!r}?" if matches else ""

@@ -1,0 +1,52 @@
+"""How many cores and how much memory this process may use, container limits included."""
+
+import math
+import mmap
+import os
+import re
+from pathlib import Path
+
+import psutil
+
+from budwood.errors import BudwoodError
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def _limits(*names: str) -> list[int]:
+    """The numbers in cgroup files; none where a file is absent or sets no limit."""
+    try:
+        numbers = [int(word) for name in names for word in (CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+
+
+def available_memory() -> int:
+    limit = _limits("memory.max") or _limits("memory/memory.limit_in_bytes")
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(max(0, size - used) for size in limit)])
+
+
+def reserve_memory(size: int) -> mmap.mmap:
+    """Zeroed, page-aligned memory that the system hands over only as it is touched."""
+    return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes in a size such as `512MB`, `1.5 GiB` or `4g`."""
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not match:
+        raise BudwoodError(f"{size!r} is not a size. Write it like 512MB or 4GB.")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def format_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
