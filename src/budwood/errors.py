@@ -1,7 +1,8 @@
 """The errors that a user can cause. Each message is one line that names the cause."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class BudwoodError(Exception):
@@ -10,6 +11,10 @@ class BudwoodError(Exception):
 
 class LoadError(BudwoodError):
     """A model, adapter or recipe cannot be found, read or run as it was made."""
+
+
+class UnsupportedError(LoadError):
+    """Our own decoder lacks what the message names. transformers may have it."""
 
 
 class RequestError(BudwoodError):
@@ -37,3 +42,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the known word nearest to a misspelt one, or nothing."""
     matches = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Wraps the imports of an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        raise LoadError(
+            f"{purpose} needs the {extra} extra. In budwood's source folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -14,14 +14,19 @@ Tensor = Any  # float32 [rows of the batch, width], in a form private to the bac
 
 
 @dataclass(frozen=True, eq=False)
+class Matrix:
+    kind: str  # nf4, fp4, int8, float16, bfloat16 or float32
+    packed: np.ndarray  # bytes, as `Backend.pack` gave them
+    outputs: int
+
+
+@dataclass(frozen=True, eq=False)
 class Linear:
     """One or more projections of the same input, side by side."""
 
     name: str
-    kind: str  # nf4, fp4, int8, float16, bfloat16 or float32
-    matrix: np.ndarray  # each part as `Backend.pack` gave it, joined
     inputs: int
-    parts: tuple[int, ...]  # outputs of each projection
+    parts: tuple[Matrix, ...]
     biases: tuple[np.ndarray | None, ...]
 
 
@@ -61,15 +66,10 @@ class PartPatch:
     up: np.ndarray | None = None  # [outputs, rank]
     scale: np.ndarray | None = None
     bias: np.ndarray | None = None  # replaces the base's
+    matrix: Matrix | None = None  # replaces W; quantised only where W is
 
 
-@dataclass
-class LinearPatch:
-    parts: list[PartPatch]
-    matrix: np.ndarray | None = None  # replaces the base's, in the same kind and shape
-
-
-Patch = dict[str, LinearPatch | Norm]  # by the name of the Linear or Norm that it changes
+Patch = dict[str, list[PartPatch] | Norm]  # by the name of the Linear or Norm that it changes
 
 
 class Patched(Protocol):
@@ -127,7 +127,7 @@ class Backend(Protocol):
     layout: str  # changes whenever `pack` would give other bytes
 
     def pack(self, weights: np.ndarray | Quantized) -> np.ndarray:
-        """Lay out [outputs, inputs]. A part may be packed in slices of any multiple of 64 outputs."""
+        """Lay out [outputs, inputs]. A matrix may be packed in slices of any multiple of 64 outputs."""
 
     def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> Program:
         """`exact` keeps KV and adapters in float32 instead of 16 bits."""

@@ -1,5 +1,7 @@
 """How matrices and vectors lie in memory for the tiles."""
 
+from functools import cache
+
 import numpy as np
 
 from budwood.backends.cpu.isa import Isa
@@ -26,6 +28,7 @@ def aligned(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+@cache
 def level_table(kind: str, isa: Isa) -> np.ndarray:
     """The byte that stands for each 4-bit code."""
     levels = np.rint(LEVELS.get(kind, np.zeros(16)) * LEVEL_UNITS.get(kind, 1)).astype(np.int64)

@@ -73,20 +73,29 @@ def shrink(arguments: int, scratch: int, first: int, end: int, finished: int, ga
 
 
 @helper
+def _find_part(op: Any, column: int) -> tuple[int, int]:
+    """The slot of the part that `column` is in, and the column within that part."""
+    if column >= op.third_part:
+        return op.slot + 2, column - op.third_part
+    return (op.slot + 1, column - op.second_part) if column >= op.second_part else (op.slot, column)
+
+
+@helper
 def _multiply(op: Any, column: int, out: int, stride: int) -> None:
     """The base weights of the panel at `column`, once for all neighbouring rows that share them."""
     rows, first = rows_at(op.rows, 0), 0
+    part, column = _find_part(op, column)
     for index in range(rows.run_count):
         run = run_at(rows.runs, index)
-        matrix, end = slot_at(run.table, op.slot).matrix, run.first + run.count
-        if end < rows.count and slot_at(run_at(rows.runs, index + 1).table, op.slot).matrix == matrix:
+        own, end = slot_at(run.table, part), run.first + run.count
+        if end < rows.count and slot_at(run_at(rows.runs, index + 1).table, part).matrix == own.matrix:
             continue
-        panel = matrix + column // tiles.panel_width() * op.panel_bytes
-        if op.kind >= INT8:
-            tiles.quantized_panel(op.kind, panel, op.levels, op.unit, op.packed, op.groups, first, end, out, stride)
+        panel = own.matrix + column // tiles.panel_width() * own.panel_bytes
+        if own.kind >= INT8:
+            tiles.quantized_panel(own.kind, panel, own.levels, own.unit, op.packed, op.groups, first, end, out, stride)
         else:
             x, y = op.x + first * op.x_stride, out + first * stride
-            tiles.dense_panel(op.kind, panel, WEIGHTS_AHEAD, x, op.x_stride, op.inputs, end - first, y, stride, 0)
+            tiles.dense_panel(own.kind, panel, WEIGHTS_AHEAD, x, op.x_stride, op.inputs, end - first, y, stride, 0)
         first = end
 
 
@@ -94,11 +103,10 @@ def _multiply(op: Any, column: int, out: int, stride: int) -> None:
 def _adapt(op: Any, column: int, out: int, stride: int) -> None:
     """Each adapter's up projection, scale and bias, on its own rows of the panel at `column`."""
     rows, width = rows_at(op.rows, 0), tiles.panel_width()
-    part = (column >= op.second_part) + (column >= op.third_part)
-    column -= op.third_part if part == 2 else op.second_part if part == 1 else 0
+    part, column = _find_part(op, column)
     for index in range(rows.run_count):
         run = run_at(rows.runs, index)
-        slot, y = slot_at(run.table, op.slot + part), out + run.first * stride
+        slot, y = slot_at(run.table, part), out + run.first * stride
         if slot.rank:
             column_bytes = slot.rank * (4 if op.adapter_kind == FLOAT32 else 2)
             up, low = slot.up + column * column_bytes, rows.low + run.first * rows.low_stride + slot.rank_offset * 4

@@ -11,7 +11,7 @@ import numpy as np
 from budwood.backends.cpu import records
 from budwood.backends.cpu.batch import Record, Rows, Sequences
 from budwood.backends.cpu.isa import Isa
-from budwood.backends.cpu.layout import LEVEL_UNITS, level_table, round_up
+from budwood.backends.cpu.layout import LEVEL_UNITS, round_up
 from budwood.backends.cpu.records import BLOCK_BYTES, BLOCK_QUERIES, BLOCK_ROWS, SPAN
 from budwood.backends.interface import PAGE_TOKENS, Attention, Linear, Norm, Rotary
 from budwood.checkpoints.quantize import GROUP
@@ -116,18 +116,16 @@ class Recorder:
             self._for_rows("pack", arguments, x.rows)
 
     def linear(self, x: Buffer, linear: Linear, activation: str | None = None) -> Buffer:
-        ends = list(accumulate(map(round_up, linear.parts)))
+        ends = list(accumulate(round_up(part.outputs) for part in linear.parts))
         single = activation or len(ends) == 1
-        out = self._buffer(activation or "linear", linear.parts[0] if single else ends[-1], x.rows)
-        if linear.kind in LEVEL_UNITS:
+        out = self._buffer(activation or "linear", linear.parts[0].outputs if single else ends[-1], x.rows)
+        if any(part.kind in LEVEL_UNITS for part in linear.parts):
             self._pack(x)
         panels = ends[-1] // self.isa.panel
         second_part, third_part, *_ = *ends, UNLIMITED
         arguments = Record(
-            records.LINEAR, rows=x.rows, slot=self._slot(linear), kind=records.KINDS[linear.kind],
-            levels=level_table(linear.kind, self.isa), unit=1 / LEVEL_UNITS.get(linear.kind, 1),
-            adapter_kind=self.float_kind, x=x.values, x_stride=x.stride, packed=x.packed, inputs=linear.inputs,
-            groups=x.groups, panel_bytes=linear.matrix.nbytes // panels, second_part=second_part,
+            records.LINEAR, rows=x.rows, slot=self._slot(linear), adapter_kind=self.float_kind, x=x.values,
+            x_stride=x.stride, packed=x.packed, inputs=linear.inputs, groups=x.groups, second_part=second_part,
             third_part=third_part, out=out.values, out_stride=out.stride, out_groups=out.groups,
             activation=records.ACTIVATIONS.index(activation), gated=len(ends) == 2,
         )  # fmt: skip

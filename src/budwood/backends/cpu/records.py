@@ -23,17 +23,16 @@ RUN = _record("first count table")  # consecutive rows of one adapter
 SEQUENCES = _record("positions row_pages blocks block_count pages kv page_bytes")
 QUERY_BLOCK = _record("first count position pages")
 
-# What a norm, or one part of a linear, uses for one adapter. The first part holds `matrix` and `down` for all.
-SLOT = _record("scale bias matrix down rank_vectors up rank rank_offset")
+# What a norm, or one part of a linear, uses for one adapter. The first part holds `down` for all.
+SLOT = _record("matrix kind panel_bytes levels scale bias down rank_vectors up rank rank_offset", "unit")
 
 # The arguments of each kernel. Strides are in bytes.
 NORM = _record("rows slot x add out packed stride width centred", "epsilon")
 PACK = _record("x packed stride groups")
 SELECT = _record("rows x out stride")
 LINEAR = _record(
-    "rows slot kind levels adapter_kind x x_stride packed inputs groups panel_bytes second_part third_part"
-    " out out_stride out_packed out_groups activation gated",
-    "unit",
+    "rows slot adapter_kind x x_stride packed inputs groups second_part third_part"
+    " out out_stride out_packed out_groups activation gated"
 )
 ANGLES = _record("sequences frequencies count out", "magnitude")
 ATTENTION = _record(

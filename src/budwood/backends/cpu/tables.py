@@ -6,8 +6,8 @@ import numpy as np
 
 from budwood.backends.cpu import records
 from budwood.backends.cpu.isa import Isa
-from budwood.backends.cpu.layout import aligned, dense_panels, pad_rows
-from budwood.backends.interface import Linear, LinearPatch, Norm, PartPatch, Patch
+from budwood.backends.cpu.layout import LEVEL_UNITS, aligned, dense_panels, level_table, pad_rows, round_up
+from budwood.backends.interface import Linear, Matrix, Norm, PartPatch, Patch
 
 
 class Table:
@@ -26,7 +26,7 @@ class Table:
             if isinstance(site, Norm):
                 table._set(slot, site)
             else:
-                table._set(slot, LinearPatch([PartPatch(bias=bias) for bias in site.biases], site.matrix))
+                table._set(slot, [PartPatch(bias=b, matrix=m) for m, b in zip(site.parts, site.biases, strict=True)])
         return table
 
     def patched(self, patch: Patch, slots: Mapping[str, int]) -> "Table":
@@ -48,14 +48,21 @@ class Table:
             if vector is not None:
                 self._slots[slot][field] = self._keep(aligned(pad_rows(vector.astype(np.float32))))
 
-    def _set(self, slot: int, change: LinearPatch | Norm) -> None:
+    def _set_matrix(self, slot: int, matrix: Matrix) -> None:
+        record = self._slots[slot]
+        record["matrix"], record["kind"] = self._keep(matrix.packed), records.KINDS[matrix.kind]
+        record["panel_bytes"] = matrix.packed.nbytes // (round_up(matrix.outputs) // self._isa.panel)
+        record["levels"] = level_table(matrix.kind, self._isa).ctypes.data
+        record["unit"] = 1 / LEVEL_UNITS.get(matrix.kind, 1)
+
+    def _set(self, slot: int, change: list[PartPatch] | Norm) -> None:
         if isinstance(change, Norm):
             self._set_vectors(slot, change.weight, change.bias)
             return
-        if change.matrix is not None:
-            self._slots[slot]["matrix"] = self._keep(change.matrix)
         downs: list[np.ndarray] = []
-        for index, part in enumerate(change.parts, slot):
+        for index, part in enumerate(change, slot):
+            if part.matrix:
+                self._set_matrix(index, part.matrix)
             self._set_vectors(index, part.scale, part.bias)
             if part.down is None or part.up is None:
                 continue

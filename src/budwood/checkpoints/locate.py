@@ -1,0 +1,86 @@
+"""From the name of a model or adapter to a folder on this machine."""
+
+import json
+import re
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from budwood.errors import LoadError, first_line
+
+Name = str | PathLike[str]
+HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<subfolder>(?:/\w[\w.-]*)*)(?:@(?P<revision>\S+))?")
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "budwood.toml")
+WEIGHT_FILES = (("model*.safetensors", "adapter*.safetensors"), ("pytorch_model*.bin", "adapter_model.bin"))
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # as the user wrote it
+    folder: Path
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / "adapter_config.json").is_file()
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """An absent file reads as empty."""
+        path = self.folder / file
+        try:
+            content = json.loads(path.read_bytes()) if path.exists() else {}
+        except (OSError, ValueError, RecursionError) as error:
+            raise LoadError(f"Cannot read {file} of {self.name}: {first_line(error)}.") from error
+        if not isinstance(content, dict):
+            raise LoadError(f"{file} of {self.name} is not a JSON object.")
+        return content
+
+
+def locate(name: Name, revision: str | None = None, weights: bool = True, remote_code: bool = False) -> Source:
+    """`name` is a folder, or `owner/repository[/subfolder][@revision]` on the Hub."""
+    path, match = Path(name).expanduser(), HUB_NAME.fullmatch(str(name))
+    if not str(name).strip():
+        raise LoadError("The model's name is empty. Give a folder or a Hub id.")
+    if path.is_dir():
+        if revision:
+            raise LoadError(f"{name} is a folder, so it has no revision {revision!r}.")
+        source = Source(str(name), path.resolve())
+    elif path.exists():
+        raise LoadError(f"{name} is a file. Name the folder that holds the model or adapter.")
+    elif match:
+        subfolder, files = match["subfolder"].lstrip("/"), SMALL_FILES + ("*.py",) * remote_code
+        folder = _download(match["repository"], subfolder, revision or match["revision"], files, weights)
+        source = Source(str(name), folder)
+    else:
+        raise LoadError(f"There is no folder {name}.")
+    if not source.is_adapter and not (source.folder / "config.json").is_file():
+        inner = sorted({found.parent.name for found in source.folder.glob("*/*config.json")})
+        hint = f" Name one of its subfolders: {', '.join(inner[:5])}." if inner else ""
+        raise LoadError(f"{name} has neither config.json nor adapter_config.json.{hint}")
+    return source
+
+
+def _download(repository: str, subfolder: str, revision: str | None, files: tuple[str, ...], weights: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    prefix = f"{subfolder}/" if subfolder else ""
+    deeper = [f"{prefix}*/*.{suffix}" for suffix in ("json", "txt", "model", "safetensors", "bin", "py")]
+    try:
+        for patterns in WEIGHT_FILES if weights else [()]:  # pickles only where there is nothing else
+            wanted = [prefix + pattern for pattern in files + patterns]
+            snapshot = snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns=deeper)
+            folder = Path(snapshot) / subfolder
+            if any(any(folder.glob(pattern)) for pattern in patterns):
+                break
+    except errors.GatedRepoError as error:
+        raise LoadError(f"{repository} is gated. Accept its terms on the Hub, then set HF_TOKEN.") from error
+    except errors.RevisionNotFoundError as error:
+        raise LoadError(f"{repository} has no revision {revision!r}.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise LoadError(f"{repository} is no folder here and no model on the Hub. If private, set HF_TOKEN.") from error
+    except errors.LocalEntryNotFoundError as error:
+        cause = first_line(error.__cause__) if error.__cause__ else "offline"
+        raise LoadError(f"{repository} is no folder here, and the Hub cannot be reached: {cause}") from error
+    except Exception as error:  # the HTTP client's errors, and a full disk
+        raise LoadError(f"Cannot download {repository}: {first_line(error)}") from error
+    return folder

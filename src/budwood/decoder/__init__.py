@@ -1,0 +1,1 @@
+"""One transformer, written against the back ends' operations. Model families are data."""

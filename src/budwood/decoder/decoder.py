@@ -1,0 +1,73 @@
+"""A base on a back end: token ids in, logits out."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from budwood import cache
+from budwood.backends.interface import Segment
+from budwood.checkpoints.locate import Source
+from budwood.checkpoints.peft_config import LoraConfig
+from budwood.checkpoints.tensors import Tensors
+from budwood.decoder.adapter import Adapter, base_adapter, build_adapter
+from budwood.decoder.changes import Changes
+from budwood.decoder.families import short_name
+from budwood.decoder.transformer import forward
+from budwood.decoder.weights import Weights
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    start: int
+    scored: int  # how many of the last tokens need logits
+    pages: Sequence[int]
+    adapter: Adapter
+
+
+class Decoder:
+    def __init__(self, weights: Weights, max_rows: int) -> None:
+        self.weights, self.architecture, self.max_rows = weights, weights.architecture, max_rows
+        self.program = weights.backend.record(partial(forward, weights), max_rows, exact=weights.quantize == "none")
+        self.base = base_adapter(weights)
+
+    def load_adapter(self, source: Source) -> Adapter:
+        """Safe to call while another thread runs the decoder."""
+        config, tensors = LoraConfig(source), Tensors(source, short_name)
+        digest = cache.digest(tensors.digest, config.applied)
+        changes = Changes(tensors, config, self.architecture, self.weights.checkpoint.name)
+        return build_adapter(changes, digest, self.weights, self.program)
+
+    def forward(self, runs: Sequence[Run]) -> list[np.ndarray]:
+        """Each run's logits, [scored, its adapter's vocabulary]. They are valid until the next call."""
+        order = sorted(range(len(runs)), key=lambda index: runs[index].adapter.digest)  # an adapter's rows adjoin
+        ordered = [runs[index] for index in order]
+        segments = [Segment(run.start, len(run.tokens), run.scored, run.pages, run.adapter.patched) for run in ordered]
+        logits, hidden = self.program.run(np.concatenate([self._embed(run) for run in ordered]), segments)
+        results, end = {}, 0
+        for index, run in zip(order, ordered, strict=True):
+            rows = slice(end, end := end + run.scored)
+            results[index] = self._finish(logits[rows], hidden[rows], run.adapter)
+        return [results[index] for index in range(len(runs))]
+
+    def _embed(self, run: Run) -> np.ndarray:
+        family, tables = self.architecture.family, run.adapter.embeddings
+        rows = tables[family.embedding].look_up(np.asarray(run.tokens))
+        if family.scales_embedding:
+            rows *= np.float32(self.architecture.embedding_scale)
+        if family.positions:
+            rows += tables[family.positions].look_up(np.arange(run.start, run.start + len(rows)))
+        return rows
+
+    def _finish(self, logits: np.ndarray, hidden: np.ndarray, adapter: Adapter) -> np.ndarray:
+        if (added := adapter.vocabulary - logits.shape[1]) != 0:
+            logits = np.pad(logits, ((0, 0), (0, added))) if added > 0 else logits[:, :added]
+        if len(adapter.head_ids):
+            for row, state in zip(logits, hidden, strict=True):
+                row[adapter.head_ids] = np.einsum("vh,h->v", adapter.head_rows, state) + adapter.head_bias
+        if cap := self.architecture.logit_cap:
+            logits = np.tanh(logits / np.float32(cap)) * np.float32(cap)
+        return logits
