@@ -1,1 +1,22 @@
-"""budwood"""
+"""An engine and server for fine-tuned language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, UnknownAdapterError
+
+if TYPE_CHECKING:
+    from budwood.api import Completion, EndpointHandler, Model, Piece, Result, Stream, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "BudwoodError", "Completion", "EndpointHandler", "EngineError", "LoadError", "Model", "Piece", "RequestError",
+    "Result", "Stream", "UnknownAdapterError", "load",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    """The engine is imported on first use, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'budwood' has no attribute {name!r}")
+    return getattr(import_module("budwood.api"), name)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from budwood.errors import LoadError
+
+QUANTIZATIONS = ("auto", "none", "int8", "nf4", "fp4")
 GROUP = 64
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3], np.float32) / np.float32(12)
 LEVELS = {
@@ -51,3 +54,10 @@ def _nearest(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
     for midpoint in (levels[order[:-1]] + levels[order[1:]]) / 2:  # several times faster than a binary search
         ranks += (values > midpoint).view(np.uint8)
     return ranks if (order == np.arange(16)).all() else order[ranks]
+
+
+def read_quantization(name: str) -> str:
+    kind = {"8bit": "int8", "4bit": "nf4"}.get(name := str(name).strip().lower(), name)
+    if kind not in QUANTIZATIONS:
+        raise LoadError(f"There is no quantisation {name!r}. Choose from {', '.join(QUANTIZATIONS)}.")
+    return kind

@@ -55,4 +55,5 @@ class Pool:
         self._state["closing"] = 1
         for alarm, worker in zip(self._alarms, self._workers, strict=True):
             alarm.set()
-            worker.join()
+            if worker is not threading.current_thread():  # a finaliser can run on any thread
+                worker.join()

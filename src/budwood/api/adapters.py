@@ -1,0 +1,135 @@
+"""The adapters that a model answers to: those added by name, and the subfolders of a folder."""
+
+import logging
+import os
+import threading
+from collections import OrderedDict, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from budwood.api.base import Base
+from budwood.api.finetune import Finetune
+from budwood.checkpoints.locate import Source
+from budwood.errors import LoadError, RequestError, UnknownAdapterError, suggestion
+
+log = logging.getLogger("budwood")
+
+BASE_NAME = "base"
+NAMES_IN_ERRORS = 50
+LOADS_AT_ONCE = 2
+
+
+class Loaded(NamedTuple):
+    finetune: Finetune
+    signature: frozenset[tuple[object, ...]]  # of the files, when last looked at
+
+
+class Adapters:
+    """A request keeps the `Finetune` that it started with, so replacing or evicting one disturbs nothing."""
+
+    def __init__(self, base: Base, main: Finetune, folder: Path | None, memory: int) -> None:
+        self._base, self._folder, self._memory = base, folder, memory
+        self._fixed = {BASE_NAME: base.finetune, base.finetune.name: base.finetune, main.name: main}
+        self._added: dict[str, Finetune] = {}
+        self._loaded: OrderedDict[str, Loaded] = OrderedDict()  # from the folder; least recently used first
+        self._lock, self._loads = threading.Lock(), threading.Semaphore(LOADS_AT_ONCE)
+        self._loading: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self.main = main
+
+    def names(self) -> list[str]:
+        inside = sorted(os.listdir(self._folder)) if self._folder and self._folder.is_dir() else []
+        found = [name for name in inside if self._subfolder(name)]
+        return list(dict.fromkeys([self.main.name, self._base.finetune.name, *self._added, *found]))
+
+    def add(self, finetune: Finetune, replace: bool) -> None:
+        with self._lock:
+            self.check_name(finetune.name, replace)
+            self._added[finetune.name] = finetune
+
+    def check_name(self, name: str, replace: bool) -> None:
+        if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():
+            raise RequestError("An adapter's name is 1 to 256 printable characters.", "adapter")
+        if name in self._fixed:
+            raise RequestError(f"{name!r} names the model itself or its base. Choose another name.", "adapter")
+        if not replace and (name in self._added or self._subfolder(name)):
+            raise RequestError(f"There is already an adapter named {name!r}.", "adapter")
+
+    def remove(self, name: str) -> None:
+        if self._added.pop(name, None):
+            return
+        if name in self._fixed:
+            raise RequestError(f"{name!r} is the model itself or its base, which cannot be removed.", "adapter")
+        if self._subfolder(name):
+            raise RequestError(f"{name!r} is in the adapter folder. Remove it from there.", "adapter")
+        raise self._unknown(name)
+
+    def ready(self, name: str | None) -> Finetune | None:
+        """The fine-tune, unless it has to be loaded first."""
+        if name is None:
+            return self.main
+        if not isinstance(name, str):
+            raise RequestError("An adapter is chosen by its name, a string.", "adapter")
+        if found := self._fixed.get(name) or self._added.get(name):
+            return found
+        folder = self._subfolder(name)
+        signature = _signature(folder) if folder else None
+        with self._lock:
+            if not folder:
+                self._loaded.pop(name, None)
+            elif (loaded := self._loaded.get(name)) and loaded.signature == signature:
+                self._loaded.move_to_end(name)
+                return loaded.finetune
+        return None
+
+    def get(self, name: str | None) -> Finetune:
+        if found := self.ready(name):
+            return found
+        if not (folder := self._subfolder(name := str(name))):
+            raise self._unknown(name)
+        with self._loading[name], self._loads:
+            return self.ready(name) or self._load(name, folder)
+
+    def _load(self, name: str, folder: Path) -> Finetune:
+        signature = _signature(folder)
+        try:
+            finetune = self._base.attach(name, Source(name, folder))
+            if _signature(folder) != signature:
+                raise LoadError(f"The files of {name} changed while they were read. Try again.")
+        except (LoadError, OSError) as error:
+            if not (old := self._loaded.get(name)):
+                raise LoadError(str(error).replace(f"{self._folder}{os.sep}", "")) from error
+            log.warning("%s keeps its earlier weights: %s", name, error)
+            finetune = old.finetune
+        with self._lock:
+            self._loaded[name] = Loaded(finetune, signature)
+            self._loaded.move_to_end(name)
+            while len(self._loaded) > 1 and self.nbytes > self._memory:
+                self._loaded.popitem(last=False)
+        return finetune
+
+    @property
+    def nbytes(self) -> int:
+        """Of the adapters loaded from the folder."""
+        return sum(loaded.finetune.adapter.nbytes for loaded in list(self._loaded.values()))
+
+    def _subfolder(self, name: str) -> Path | None:
+        if not self._folder or not name.isprintable() or name.startswith(".") or {"/", "\\"} & set(name):
+            return None
+        folder = Path(os.path.realpath(self._folder / name[:300]))
+        is_inside = self._folder in folder.parents
+        return folder if is_inside and os.path.isfile(folder / "adapter_config.json") else None
+
+    def _unknown(self, name: str) -> UnknownAdapterError:
+        names = self.names()
+        more = f" and {len(names) - NAMES_IN_ERRORS} more" * (len(names) > NAMES_IN_ERRORS)
+        known = f"Known: {', '.join(names[:NAMES_IN_ERRORS])}{more}."
+        return UnknownAdapterError(f"There is no adapter {name!a:.80}.{suggestion(name, names)} {known}", "adapter")
+
+
+def _signature(folder: Path) -> frozenset[tuple[object, ...]]:
+    try:
+        with os.scandir(folder) as entries:
+            states = {entry.name: entry.stat() for entry in entries if entry.is_file()}
+    except OSError:  # it is being replaced
+        return frozenset()
+    return frozenset((name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states.items())

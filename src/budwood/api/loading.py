@@ -1,0 +1,126 @@
+"""`load`: from a name to a running model."""
+
+import logging
+import os
+import time
+from pathlib import Path
+
+from budwood.api.adapters import Adapters
+from budwood.api.base import Base
+from budwood.api.finetune import Finetune, Language, read_defaults
+from budwood.api.model import Model
+from budwood.backends.cpu.backend import CpuBackend
+from budwood.backends.interface import PAGE_TOKENS
+from budwood.checkpoints.description import describe
+from budwood.checkpoints.locate import Name, Source, locate
+from budwood.checkpoints.peft_config import LoraConfig
+from budwood.checkpoints.quantize import read_quantization
+from budwood.decoder.architecture import Architecture
+from budwood.decoder.decoder import Decoder
+from budwood.decoder.weights import Checkpoint, Weights
+from budwood.engine.pages import PagedRunner, pages_for
+from budwood.errors import BudwoodError, LoadError
+from budwood.machine import available_memory, format_size, parse_size, usable_cores
+from budwood.recipes.recipe import Recipe, find_recipe, read_recipe, recipe_in
+
+log = logging.getLogger("budwood")
+
+MAX_ROWS = 256  # tokens in one step
+KV_TOKENS = 16384  # held by default, or the model's context if that is longer
+MAX_THREADS = 1024
+
+
+def load(
+    model: Name,
+    *,
+    quantize: str | None = None,
+    base: Name | None = None,
+    revision: str | None = None,
+    recipe: Name | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    kv_memory: int | str | None = None,
+    adapter_dir: Name | None = None,
+    adapter_memory: int | str = "2GB",
+    trust_remote_code: bool = False,
+) -> Model:
+    """`model` is a folder or a Hub id: a base, a merged model, or an adapter, whose base is then found."""
+    started = time.perf_counter()
+    if device not in ("auto", "cpu"):
+        raise LoadError(f"There is no device {device!r}. Choose from auto, cpu.")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise LoadError(f"threads must be from 1 to {MAX_THREADS}.")
+    if adapter_dir is not None and not os.path.isdir(adapter_dir):
+        raise LoadError(f"There is no adapter folder {adapter_dir}.")
+    quantize, adapter_bytes = quantize and read_quantization(quantize), parse_size(adapter_memory)
+    kv_bytes = None if kv_memory is None else parse_size(kv_memory)
+    named_recipe = read_recipe(find_recipe(recipe)) if recipe else None
+
+    source = locate(model, revision, remote_code=trust_remote_code)
+    main_recipe = named_recipe or recipe_in(source.folder)
+    if base and not source.is_adapter:
+        raise LoadError(f"{source.name} is a whole model, not an adapter, so it takes no base.")
+    base_source = _find_base(source, base, trust_remote_code) if source.is_adapter else source
+    base_recipe = recipe_in(base_source.folder) if source.is_adapter else main_recipe
+    loaded = _load_base(base_source, base_recipe, quantize or main_recipe.quantize or "auto", threads, kv_bytes, trust_remote_code)
+    try:
+        main = loaded.attach(source.name, source, main_recipe) if source.is_adapter else loaded.finetune
+    except BaseException:
+        loaded.runner.close()
+        raise
+    on_base = f" on {base_source.name}" * source.is_adapter
+    details = f"{loaded.quantize}, {format_size(loaded.nbytes)}, {loaded.device}"
+    log.info("Loaded %s%s in %.1f s: %s.", source.name, on_base, time.perf_counter() - started, details)
+    return Model(loaded, Adapters(loaded, main, Path(adapter_dir).resolve() if adapter_dir else None, adapter_bytes))
+
+
+def _find_base(adapter: Source, chosen: Name | None, remote_code: bool) -> Source:
+    config = LoraConfig(adapter)
+    named = config["base_model_name_or_path"]
+    if chosen:
+        found = locate(chosen, remote_code=remote_code)
+    elif not named:
+        raise LoadError(f"{adapter.name} does not name its base. Give it with --base.")
+    else:
+        try:
+            found = locate(named, None if os.path.isdir(named) else config["revision"], remote_code=remote_code)
+        except LoadError as error:
+            raise LoadError(f"Cannot get the base of {adapter.name}. {error} You can give a copy with --base.") from error
+    if found.is_adapter:
+        raise LoadError(f"The base of {adapter.name}, {found.name}, is itself an adapter. Give a whole model with --base.")
+    return found
+
+
+def _load_base(
+    source: Source, recipe: Recipe, quantize: str, threads: int | None, kv_bytes: int | None, remote_code: bool
+) -> Base:
+    description = describe(source, remote_code)
+    if description.tokenizer is None:
+        raise LoadError(f"{source.name} has no tokenizer. Save one into it with tokenizer.save_pretrained().")
+    defaults = read_defaults(source, description.config)
+    checkpoint = Checkpoint(source, Architecture(description.config, source.name))
+    backend = CpuBackend(threads or usable_cores())
+    weights = Weights(checkpoint, checkpoint.choose(quantize), backend)
+    language = Language.of(description)
+    decoder = Decoder(weights, MAX_ROWS)
+    try:
+        runner = PagedRunner(decoder, _page_count(decoder, kv_bytes))
+    except BaseException:
+        decoder.program.close()
+        raise
+    finetune = Finetune(source.name, source, decoder.base, language, defaults, recipe)
+    return Base(finetune, runner, decoder, weights.quantize, backend.name, weights.nbytes, remote_code)
+
+
+def _page_count(decoder: Decoder, kv_bytes: int | None) -> int:
+    page_bytes, context = decoder.program.page_bytes, decoder.architecture.context
+    free = available_memory() - decoder.weights.nbytes
+    if kv_bytes is None:
+        kv_bytes = min(pages_for(max(context, KV_TOKENS)) * page_bytes, max(free // 2, page_bytes))
+    elif kv_bytes > free:
+        raise BudwoodError(f"The KV memory is {format_size(kv_bytes)}, but {format_size(max(free, 0))} is free.")
+    if not (count := kv_bytes // page_bytes):
+        raise BudwoodError(f"The KV memory must hold one page, which takes {format_size(page_bytes)}.")
+    if count * PAGE_TOKENS < context:
+        log.info("The KV memory holds %d tokens, of the model's context of %d.", count * PAGE_TOKENS, context)
+    return count

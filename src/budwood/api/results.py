@@ -1,0 +1,49 @@
+"""What generation gives back."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from budwood.engine.sampling import Score
+
+FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "time": "length", None: None}
+
+
+class Piece(NamedTuple):
+    """One generated token, and the text that it made ready. That may be none, or include earlier tokens'."""
+
+    text: str
+    token_id: int | None  # None only where no token was asked for
+    sequence: int  # which of `num_return_sequences`
+    score: Score | None  # with `logprobs`
+    ended_by: str | None  # on a sequence's last piece: eos, stop, length or time
+
+    @property
+    def finish_reason(self) -> str | None:
+        return FINISH_REASONS[self.ended_by]
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # with the end token, if it wrote one
+    finish_reason: str  # stop or length
+    ended_by: str
+    scores: list[Score] | None
+    extracted: bool  # `text` is the part that the recipe extracts
+
+
+@dataclass(frozen=True)
+class Result(Completion):
+    """The first completion, with what all of them share."""
+
+    sequences: list[Completion]
+    prompt: str
+    prompt_token_ids: list[int]
+    prompt_scores: list[Score] | None  # with `prompt_logprobs`, from the second token on
+    messages: list[dict[str, Any]] | None  # what the chat template was given
+    trimmed_tokens: int  # left out of the prompt
+    cached_tokens: int  # of the prompt, found in the prefix cache
+    adapter: str
+    seed: int
+    seconds: float
+    first_token_seconds: float

@@ -1,0 +1,197 @@
+"""A request in flight, read as pieces or awaited as a result, from a thread or from an event loop."""
+
+import asyncio
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from budwood.api.request import Request
+from budwood.api.results import Completion, Piece, Result
+from budwood.engine.jobs import Event
+from budwood.engine.loop import Engine
+from budwood.errors import RequestError
+from budwood.recipes.output import Stripper, extract
+from budwood.text.transcript import Transcript
+
+
+class Mailbox:
+    """Where the engine leaves a request's events. It never makes the engine wait."""
+
+    def __init__(self, sequences: int) -> None:
+        self.events: deque[Event] = deque()
+        self.error: Exception | None = None
+        self.unfinished = sequences
+        self.first_at = self.last_at = 0.0
+        self.wake: Callable[[], object] | None = None
+        self.wakes_for_each = False
+
+    @property
+    def closed(self) -> bool:
+        return not self.unfinished or self.error is not None
+
+    @property
+    def has_news(self) -> bool:
+        return self.closed or (self.wakes_for_each and bool(self.events))
+
+    def put(self, delivery: list[Event] | Exception) -> None:
+        self.last_at = time.perf_counter()
+        self.first_at = self.first_at or self.last_at
+        if isinstance(delivery, Exception):
+            self.error = delivery
+        else:
+            self.events += delivery
+            self.unfinished -= sum(event.ended_by is not None for event in delivery)
+        if (wake := self.wake) and self.has_news:
+            wake()
+
+    def wait(self, for_each: bool) -> None:
+        woken = threading.Event()
+        self.wakes_for_each, self.wake = for_each, woken.set
+        if not self.has_news:
+            woken.wait()
+        self.wake = None
+
+    async def await_news(self, for_each: bool) -> None:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(woken.set)
+
+        self.wakes_for_each, self.wake = for_each, wake
+        if not self.has_news:
+            await woken.wait()
+        self.wake = None
+
+
+class Stream:
+    """Iterate over it with `for` or `async for`. Closing or dropping it cancels the request."""
+
+    def __init__(self, engine: Engine, request: Request, owner: object) -> None:
+        """`owner` is kept alive, since the engine stops without it."""
+        self.request, self._owner, self._started_at = request, owner, time.perf_counter()
+        settings, codec = request.task.settings, request.finetune.language.codec
+        count, strips = settings.num_return_sequences, request.finetune.recipe.output.strip
+        self._transcripts = [Transcript(codec, settings.stop, settings.stop_after) for _ in range(count)]
+        self._strippers = [Stripper() for _ in range(count)] if strips else None
+        self._pieces: list[list[Piece]] = [[] for _ in range(count)]
+        self._extracted: dict[int, str] = {}
+        self._ready: deque[Piece] = deque()
+        self._read_all = False
+        self._mailbox = Mailbox(count)
+        self._job = engine.submit(request.task, self._mailbox.put)
+        self._cancel = weakref.finalize(self, engine.cancel, self._job)
+
+    def close(self) -> None:
+        if not self._mailbox.closed:
+            self._cancel()
+            self._mailbox.put(RequestError("The request was cancelled."))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        while not self._ready and not self._read_all:
+            self._mailbox.wait(for_each=True)
+            self._read()
+        if not self._ready:
+            raise StopIteration
+        return self._ready.popleft()
+
+    async def __anext__(self) -> Piece:
+        if not await self._await_pieces():
+            raise StopAsyncIteration
+        return self._ready.popleft()
+
+    async def next_pieces(self) -> list[Piece]:
+        """All that are ready, after waiting for one. Empty at the end."""
+        await self._await_pieces()
+        pieces, self._ready = list(self._ready), deque()
+        return pieces
+
+    async def _await_pieces(self) -> bool:
+        while not self._ready and not self._read_all:
+            await self._mailbox.await_news(for_each=True)
+            self._read()
+        return bool(self._ready)
+
+    def result(self) -> Result:
+        """Waits for the end. It holds all the text, whatever was already read as pieces."""
+        with self:
+            while not self._read_all:
+                self._mailbox.wait(for_each=False)
+                self._read()
+        return self._summarise()
+
+    async def aresult(self) -> Result:
+        with self:
+            while not self._read_all:
+                await self._mailbox.await_news(for_each=False)
+                self._read()
+        return self._summarise()
+
+    def _read(self) -> None:
+        mailbox, closed = self._mailbox, self._mailbox.closed
+        if mailbox.error and not mailbox.events:
+            raise mailbox.error
+        while mailbox.events:
+            sequence, token, score, ended_by = mailbox.events.popleft()
+            transcript = self._transcripts[sequence]
+            text = ("" if token is None else transcript.add(token)) + (transcript.finish() if ended_by else "")
+            piece = Piece(self._strippers[sequence].add(text) if self._strippers else text, token, sequence, score, ended_by)
+            self._pieces[sequence].append(piece)
+            if not self.request.extracts:
+                self._ready.append(piece)
+            elif ended_by:
+                self._release_extracted(sequence)
+        self._read_all = closed and not mailbox.error
+
+    def _release_extracted(self, sequence: int) -> None:
+        """What to extract is known only at the end, so the last piece carries it all."""
+        pieces, request = self._pieces[sequence], self.request
+        found = extract(request.finetune.recipe.output, request.prompt.text, "".join(piece.text for piece in pieces))
+        if found is not None:
+            self._extracted[sequence] = found
+            pieces[:] = [piece._replace(text=found if piece.ended_by else "") for piece in pieces]
+        self._ready += pieces
+
+    def _summarise(self) -> Result:
+        request, settings = self.request, self.request.task.settings
+        completions = [
+            Completion(
+                text="".join(piece.text for piece in pieces),
+                token_ids=[piece.token_id for piece in pieces if piece.token_id is not None],
+                finish_reason=str(pieces[-1].finish_reason),
+                ended_by=str(pieces[-1].ended_by),
+                scores=None if settings.logprobs is None else [piece.score for piece in pieces if piece.score],
+                extracted=sequence in self._extracted,
+            )
+            for sequence, pieces in enumerate(self._pieces)
+        ]
+        return Result(
+            **vars(completions[0]),
+            sequences=completions,
+            prompt=request.prompt.text,
+            prompt_token_ids=request.prompt.token_ids,
+            prompt_scores=self._job.prompt_scores if settings.prompt_logprobs else None,
+            messages=request.prompt.messages,
+            trimmed_tokens=request.prompt.trimmed,
+            cached_tokens=self._job.reused,
+            adapter=request.finetune.name,
+            seed=settings.seed,
+            seconds=self._mailbox.last_at - self._started_at,
+            first_token_seconds=self._mailbox.first_at - self._started_at,
+        )

@@ -1,0 +1,95 @@
+"""From one row of scores to a token. Filters have transformers' meaning and order."""
+
+import hashlib
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from budwood.settings import Settings
+
+FOLDS = 64
+
+
+class Score(NamedTuple):
+    """Log-probabilities under the model itself, before any penalty or filter."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first
+
+
+def random_bits(seed: int, sequence: int, position: int) -> int:
+    """64 bits that depend on nothing else, so a request's draws are the same in any batch."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d %d" % (seed, sequence, position), digest_size=8).digest())
+
+
+def top_ids(scores: np.ndarray, count: int) -> np.ndarray:
+    """In ascending order, the ids of the `count` highest scores, and of any that tie with the last."""
+    width = len(scores) // FOLDS
+    if count >= len(scores):
+        return np.arange(len(scores))
+    # At least `count` scores reach the count-th highest of the folded maxima, which are quick to find.
+    maxima = scores[: FOLDS * width].reshape(FOLDS, width).max(axis=0) if 2 * count <= width else scores.copy()
+    maxima.partition(-count)
+    ids = (scores >= maxima[-count]).nonzero()[0]
+    if len(ids) == count:
+        return ids
+    values = scores[ids]
+    return ids[values >= np.partition(values, -count)[-count]]
+
+
+def ranked_ids(scores: np.ndarray, count: int) -> np.ndarray:
+    ids = top_ids(scores, count)
+    return ids[(-scores[ids]).argsort(kind="stable")[:count]]
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max()
+    return shifted - np.log(np.exp(shifted.clip(-80)).sum())
+
+
+def score(logprobs: np.ndarray, token: int, alternatives: int) -> Score:
+    ids = ranked_ids(logprobs, alternatives) if alternatives else np.zeros(0, int)
+    return Score(float(logprobs[token]), tuple(zip(ids.tolist(), logprobs[ids].tolist(), strict=True)))
+
+
+def candidates(scores: np.ndarray, settings: Settings, fewest: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The ids that the filters leave, ascending, and their relative probabilities. The highest of those is 1."""
+    coldness = np.float32(min(1 / settings.temperature, 1e30))
+    if settings.top_k > 0:
+        ids = top_ids(scores, max(settings.top_k, fewest))
+        values = scores[ids]
+        weights = np.exp((values - values.max()) * coldness)
+        total = weights.sum()
+    else:
+        exponents = (scores - scores.max()) * coldness
+        weights = np.exp(exponents.clip(-80))  # the bound keeps slow subnormals away
+        total = weights.sum()
+        # Tokens under this floor cannot reach the nucleus, even all together.
+        floor = math.log(max((1 - settings.top_p) * total / len(scores), 1e-34)) if fewest == 1 else -80
+        ids = (exponents >= min(floor, 0)).nonzero()[0]
+        weights = weights[ids]
+    least = 0.0
+    if settings.top_p < 1:
+        descending = np.sort(weights)[::-1]
+        kept = descending.cumsum(dtype=np.float64).searchsorted(settings.top_p * float(total)) + 1
+        least = descending[min(max(kept, fewest), len(weights)) - 1]
+    if settings.min_p > least:
+        least = min(settings.min_p, np.sort(weights)[-fewest:][0] if fewest > 1 else 1)
+    keep = weights >= least if least else weights > 0
+    ids, weights = ids[keep], weights[keep]
+    if settings.typical_p < 1:
+        shares = weights / weights.sum()
+        logs = np.log(shares)
+        distances = np.abs(logs - (shares * logs).sum())
+        order = distances.argsort()
+        kept = shares[order].cumsum(dtype=np.float64).searchsorted(settings.typical_p) + 1
+        keep = distances <= distances[order[min(max(kept, fewest), len(order)) - 1]]
+        ids, weights = ids[keep], weights[keep]
+    return ids, weights
+
+
+def draw(scores: np.ndarray, settings: Settings, bits: int) -> int:
+    ids, weights = candidates(scores, settings)
+    bounds = weights.cumsum(dtype=np.float64)
+    return int(ids[min(bounds.searchsorted(bits / 2**64 * bounds[-1], "right"), len(ids) - 1)])

@@ -1,0 +1,37 @@
+"""Options from environment variables, under our names and under those that hosts and older scripts set."""
+
+import os
+from typing import Any
+
+from budwood.errors import BudwoodError
+from budwood.settings import POSITIVE, SWITCH, Rule, read_value
+
+TEXT = Rule("text", str)
+MODEL_VARIABLES = ("BUDWOOD_MODEL", "MODEL_ID", "HF_MODEL_ID", "HF_MODEL_DIR")
+OPTIONS = {
+    "quantize": TEXT, "base": TEXT, "recipe": TEXT, "device": TEXT, "threads": POSITIVE, "kv_memory": TEXT,
+    "adapter_dir": TEXT, "adapter_memory": TEXT, "trust_remote_code": SWITCH, "revision": TEXT,
+}  # fmt: skip
+
+
+def _read(name: str, rule: Rule) -> Any:
+    return read_value(name, value, rule) if (value := os.environ.get(name, "").strip()) else None
+
+
+def model_name() -> str | None:
+    return next(filter(None, (_read(name, TEXT) for name in MODEL_VARIABLES)), None)
+
+
+def load_options() -> dict[str, Any]:
+    """For `budwood.load`."""
+    four, eight = _read("LOAD_IN_4BIT", SWITCH), _read("LOAD_IN_8BIT", SWITCH)
+    if four and eight:
+        raise BudwoodError("LOAD_IN_4BIT and LOAD_IN_8BIT are both set. Choose one.")
+    others = {"quantize": "nf4" if four else "int8" if eight else None}
+    options = {name: _read(f"BUDWOOD_{name.upper()}", rule) or others.get(name) for name, rule in OPTIONS.items()}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def hub_revision() -> str | None:
+    """It goes with HF_MODEL_ID, and not with the folder that a host has already downloaded."""
+    return _read("HF_REVISION", TEXT)

@@ -1,0 +1,176 @@
+"""Generation settings: their names, ranges and defaults, for Python, the command line, recipes and HTTP alike."""
+
+import math
+import numbers
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from budwood.errors import RequestError, suggestion
+
+MAX_SEQUENCES = 128
+MAX_STRINGS, MAX_STRING_LENGTH = 1024, 1024  # of bans, stops and choices
+MAX_IDS = 65536  # in bad_words_ids or logit_bias
+ADDITIVE = ("bad_words", "bad_words_ids", "stop", "stop_after")  # a request adds to these, and cannot lift them
+GRAMMARS = ("json_schema", "regex", "choice")
+
+
+class Rule(NamedTuple):
+    needs: str  # completes "must be ..."
+    read: Callable[[Any], Any]  # raises ValueError or TypeError
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _number(low: float = -math.inf, high: float = math.inf, whole: bool = False, above: bool = False) -> Rule:
+    def read(value: Any) -> float:
+        _require(isinstance(value, numbers.Real | str) and not isinstance(value, bool))
+        number = int(value) if whole else float(value)
+        _require((isinstance(value, str) or number == value or not whole) and low <= number <= high)
+        _require(abs(number) < 1e30 and not (above and number == low))
+        return number
+
+    bounds = f" from {low} to {high}" if high < math.inf else f" {'above' if above else 'of at least'} {low}"
+    return Rule(f"a {'whole ' * whole}number{bounds * (low > -math.inf)}", read)
+
+
+def _switch(value: Any) -> bool:
+    words = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
+    _require(isinstance(value, int | str) and str(value).strip().lower() in words)
+    return words[str(value).strip().lower()]
+
+
+def _list(value: Any, most: int) -> list[Any]:
+    _require(isinstance(value, list | tuple) and len(value) <= most)
+    return list(value)
+
+
+def _text(value: Any, longest: int) -> str:
+    _require(isinstance(value, str) and 0 < len(value) <= longest)
+    return value.encode().decode()  # refuses lone surrogates
+
+
+def _strings(value: Any) -> tuple[str, ...]:
+    return tuple(_text(s, MAX_STRING_LENGTH) for s in _list([value] if isinstance(value, str) else value, MAX_STRINGS))
+
+
+def _ids(value: Any) -> tuple[int, ...]:
+    return tuple(map(COUNT.read, _list([value] if isinstance(value, int) else value, MAX_IDS)))
+
+
+def _id_lists(value: Any) -> tuple[tuple[int, ...], ...]:
+    lists = [_list(ids, MAX_IDS) for ids in _list(value, MAX_IDS)]
+    _require(all(lists) and sum(map(len, lists)) <= MAX_IDS)
+    return tuple(map(_ids, lists))
+
+
+def _biases(value: Any) -> dict[int, float]:
+    _require(isinstance(value, Mapping) and len(value) <= MAX_IDS)
+    read_bias = _number(-100, 100).read
+    return {COUNT.read(token): read_bias(bias) for token, bias in value.items()}
+
+
+def _schema(value: Any) -> dict[str, Any]:
+    _require(isinstance(value, dict))
+    return value
+
+
+COUNT, POSITIVE = _number(0, whole=True), _number(1, whole=True)
+SHARE, SEQUENCES = _number(0, 1), _number(1, MAX_SEQUENCES, whole=True)
+SWITCH = Rule("true or false", _switch)
+STRINGS = Rule(f"at most {MAX_STRINGS} strings of 1 to {MAX_STRING_LENGTH} characters", _strings)
+
+
+def _setting(default: Any, rule: Rule, meaning: str) -> Any:
+    return field(default=default, metadata={"rule": rule, "meaning": meaning})
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_new_tokens: int = _setting(2048, COUNT, "The most tokens to generate.")
+    min_new_tokens: int | None = _setting(None, COUNT, "No end token before this many new tokens.")
+    min_length: int = _setting(0, COUNT, "The same, counting the prompt.")
+    max_time: float | None = _setting(None, _number(0), "Stop after this many seconds.")
+    do_sample: bool = _setting(False, SWITCH, "Sample, instead of taking the likeliest token.")
+    temperature: float = _setting(1.0, _number(0), "0 is greedy. Above 0, it turns sampling on.")
+    top_k: int = _setting(50, _number(-1, whole=True), "Sample from this many tokens. 0 is all.")
+    top_p: float = _setting(1.0, SHARE, "Sample from the fewest tokens that have this much probability.")
+    min_p: float = _setting(0.0, SHARE, "Drop tokens less likely than this share of the likeliest.")
+    typical_p: float = _setting(1.0, SHARE, "Sample from the most typical tokens that have this much probability.")
+    seed: int = _setting(0, _number(-(2**63), 2**64 - 1, whole=True), "The same seed gives the same text.")
+    repetition_penalty: float = _setting(1.0, _number(0, above=True), "Above 1, discourages tokens seen before.")
+    presence_penalty: float = _setting(0.0, _number(-2, 2), "Taken from each token that was generated before.")
+    frequency_penalty: float = _setting(0.0, _number(-2, 2), "The same, for each time that it was.")
+    no_repeat_ngram_size: int = _setting(0, COUNT, "No run of this many tokens occurs twice.")
+    num_return_sequences: int = _setting(1, SEQUENCES, "How many completions to give.")
+    num_beams: int = _setting(1, SEQUENCES, "Above 1, beam search.")
+    length_penalty: float = _setting(1.0, _number(-20, 20), "In beam search, higher favours longer text.")
+    early_stopping: bool | str = _setting(
+        False,
+        Rule("true, false or 'never'", lambda value: value if value == "never" else _switch(value)),
+        "When beam search ends, as in transformers.",
+    )
+    stop: tuple[str, ...] = _setting((), STRINGS, "End before this text.")
+    stop_after: tuple[str, ...] = _setting((), STRINGS, "End after the token that completes this text.")
+    bad_words: tuple[str, ...] = _setting((), STRINGS, "Never write this text, in any spelling as tokens.")
+    bad_words_ids: tuple[tuple[int, ...], ...] = _setting(
+        (), Rule(f"lists of token ids, none empty, with at most {MAX_IDS} ids", _id_lists), "Never write these ids."
+    )
+    logit_bias: Mapping[int, float] | None = _setting(
+        None, Rule(f"a map from at most {MAX_IDS} token ids to -100 to 100", _biases), "Added to these tokens' logits."
+    )
+    eos_token_id: tuple[int, ...] = _setting((), Rule("token ids", _ids), "More tokens that end the text.")
+    ignore_eos: bool = _setting(False, SWITCH, "Go on past end tokens.")
+    truncate: int | None = _setting(None, POSITIVE, "Keep this many of the prompt's last tokens.")
+    json_schema: dict[str, Any] | None = _setting(None, Rule("a JSON schema", _schema), "Write JSON of this schema.")
+    regex: str | None = _setting(
+        None, Rule("a regular expression", lambda value: _text(value, 2**16)), "Write text that matches this."
+    )
+    choice: tuple[str, ...] = _setting((), STRINGS, "Write one of these.")
+    logprobs: int | None = _setting(
+        None, _number(0, 20, whole=True), "Report each token's log-probability, and this many likeliest tokens."
+    )
+    prompt_logprobs: bool = _setting(False, SWITCH, "Report them for the prompt too.")
+
+
+RULES: dict[str, Rule] = {setting.name: setting.metadata["rule"] for setting in fields(Settings)}
+MEANINGS: dict[str, str] = {setting.name: setting.metadata["meaning"] for setting in fields(Settings)}
+
+
+def read_value(name: str, value: Any, rule: Rule) -> Any:
+    with suppress(ValueError, TypeError, OverflowError):
+        return rule.read(value)
+    raise RequestError(f"{name} must be {rule.needs}, not {value!a:.60}.", name)
+
+
+def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values. None counts as not given."""
+    for name in given.keys() - RULES.keys():
+        raise RequestError(f"There is no setting {name!a:.60}.{suggestion(str(name), RULES)}", str(name)[:60])
+    return {name: read_value(name, value, RULES[name]) for name, value in given.items() if value is not None}
+
+
+def combine(checkpoint: Mapping[str, Any], recipe: Mapping[str, Any], request: Mapping[str, Any]) -> Settings:
+    """Each argument is from `read_settings`. The later wins."""
+    layers = checkpoint, recipe, request
+    values = {"seed": secrets.randbits(63), **checkpoint, **recipe, **request}
+    for name in (*ADDITIVE, "eos_token_id"):
+        values[name] = tuple(item for layer in layers for item in layer.get(name, ()))
+    if request.get("temperature") and "do_sample" not in recipe and "do_sample" not in request:
+        values["do_sample"] = True
+    if values.get("temperature") == 0:
+        values["do_sample"] = False
+    if len(asked := [name for name in GRAMMARS if request.get(name, ()) != ()]) > 1:
+        raise RequestError(f"Give only one of {' and '.join(asked)}.", asked[1])
+    for name in set(GRAMMARS).difference(asked) if asked else ():
+        values.pop(name, None)
+    settings = Settings(**values)
+    if settings.num_return_sequences > settings.num_beams and (settings.num_beams > 1 or not settings.do_sample):
+        message = "num_return_sequences above 1 needs sampling, or at least as many beams."
+        raise RequestError(message, "num_return_sequences")
+    return settings
