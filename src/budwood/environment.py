@@ -19,7 +19,10 @@ def _read(name: str, rule: Rule) -> Any:
 
 
 def model_name() -> str | None:
-    return next(filter(None, (_read(name, TEXT) for name in MODEL_VARIABLES)), None)
+    """HF_REVISION goes with HF_MODEL_ID alone, since the other names may be folders."""
+    variable = next((name for name in MODEL_VARIABLES if _read(name, TEXT)), None)
+    revision = _read("HF_REVISION", TEXT) if variable == "HF_MODEL_ID" else None
+    return variable and _read(variable, TEXT) + (f"@{revision}" if revision else "")
 
 
 def load_options() -> dict[str, Any]:
@@ -30,8 +33,3 @@ def load_options() -> dict[str, Any]:
     others = {"quantize": "nf4" if four else "int8" if eight else None}
     options = {name: _read(f"BUDWOOD_{name.upper()}", rule) or others.get(name) for name, rule in OPTIONS.items()}
     return {name: value for name, value in options.items() if value is not None}
-
-
-def hub_revision() -> str | None:
-    """It goes with HF_MODEL_ID, and not with the folder that a host has already downloaded."""
-    return _read("HF_REVISION", TEXT)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 class BudwoodError(Exception):
     """The base of every error that a user can cause."""
 
+    exit_status = 1
+
 
 class LoadError(BudwoodError):
     """A model, adapter or recipe cannot be found, read or run as it was made."""

@@ -155,17 +155,22 @@ def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: read_value(name, value, RULES[name]) for name, value in given.items() if value is not None}
 
 
-def combine(checkpoint: Mapping[str, Any], recipe: Mapping[str, Any], request: Mapping[str, Any]) -> Settings:
-    """Each argument is from `read_settings`. The later wins."""
+def combine(
+    checkpoint: Mapping[str, Any], recipe: Mapping[str, Any], request: Mapping[str, Any], limits: Mapping[str, Any]
+) -> Settings:
+    """Each argument is from `read_settings`. The later wins, up to the limits."""
     layers = checkpoint, recipe, request
     values = {"seed": secrets.randbits(63), **checkpoint, **recipe, **request}
     for name in (*ADDITIVE, "eos_token_id"):
         values[name] = tuple(item for layer in layers for item in layer.get(name, ()))
+    for name, most in limits.items():
+        value = values.get(name, getattr(Settings, name))
+        values[name] = most if value is None or (name == "top_k" and value <= 0) else min(value, most)
     if request.get("temperature") and "do_sample" not in recipe and "do_sample" not in request:
         values["do_sample"] = True
     if values.get("temperature") == 0:
         values["do_sample"] = False
-    if len(asked := [name for name in GRAMMARS if request.get(name, ()) != ()]) > 1:
+    if len(asked := [name for name in GRAMMARS if request.get(name) not in (None, ())]) > 1:
         raise RequestError(f"Give only one of {' and '.join(asked)}.", asked[1])
     for name in set(GRAMMARS).difference(asked) if asked else ():
         values.pop(name, None)

@@ -26,6 +26,7 @@ class Base:
     finetune: Finetune  # the base by itself
     runner: Runner
     weights: Adaptable
+    digest: str  # of the stored weights
     quantize: str
     device: str
     nbytes: int

@@ -12,7 +12,7 @@ from budwood.recipes.recipe import ReplyShape
 from budwood.settings import ADDITIVE, MAX_SEQUENCES, RULES, SWITCH, read_value
 
 SYNONYMS = {"stop_sequences": "stop", "stop_sequence": "stop", "stop_strings": "stop_after"}
-NEUTRAL = UNSUPPORTED | {"watermark": False, "best_of": 1, "max_length": None, "suppress_tokens": []}
+NEUTRAL = UNSUPPORTED | {"watermark": False, "max_length": None, "suppress_tokens": []}
 GRAMMAR_TYPES = {"json": "json_schema", "json_object": "json_schema", "json_schema": "json_schema", "regex": "regex"}
 
 
@@ -36,12 +36,17 @@ def switch(values: Mapping[str, Any], name: str) -> bool | None:
     return None if values.get(name) is None else read_value(name, values[name], SWITCH)
 
 
+def refuse_unsupported(given: Mapping[str, Any], others: Mapping[str, Any]) -> None:
+    """`others` are a protocol's own parameters that we lack, each with the value at which it does nothing."""
+    for name, neutral in {**NEUTRAL, **others}.items():
+        if given.get(name) is not None and given[name] != neutral:
+            raise RequestError(f"{name} is not supported.", name)
+
+
 def read_call(finetune: Finetune, context: int, body: Mapping[str, Any], **overrides: Any) -> Call:
     """Parameters that are unknown to us are ignored, as TGI does. Known ones are applied or refused."""
     recipe, parameters = finetune.recipe, parameters_of(body)
-    for name, neutral in NEUTRAL.items():
-        if parameters.get(name) is not None and parameters[name] != neutral:
-            raise RequestError(f"{name} is not supported.", name)
+    refuse_unsupported(parameters, {"best_of": 1})
     options = {name: parameters[name] for name in parameters.keys() & {*RULES, "raw", "chat_template_kwargs"}}
     anywhere = {**body, **parameters}
     for own_name, name in {**SYNONYMS, **recipe.aliases}.items():
@@ -75,7 +80,11 @@ def _is_many(given: Any) -> bool:
 def _grammar(grammar: Any) -> dict[str, Any]:
     if grammar is None:
         return {}
-    if not isinstance(grammar, Mapping) or str(grammar.get("type")) not in GRAMMAR_TYPES or grammar.get("value") is None:
+    if (
+        not isinstance(grammar, Mapping)
+        or str(grammar.get("type")) not in GRAMMAR_TYPES
+        or grammar.get("value") is None
+    ):
         raise RequestError("grammar needs a type, json or regex, and a value.", "grammar")
     value = grammar["value"]
     wrapped = grammar["type"] == "json_schema" and isinstance(value, Mapping) and "schema" in value
@@ -83,7 +92,9 @@ def _grammar(grammar: Any) -> dict[str, Any]:
 
 
 def reply_text(call: Call, result: Result, completion: Completion, default: bool = False) -> str:
+    """`default` includes a raw prompt where neither the request nor the recipe says."""
     recipe = call.requests[0].finetune.recipe
+    default = default and not call.requests[0].finetune.prompter.formats_strings and result.messages is None
     full = (recipe.output.include_prompt or default) if call.full_text is None else call.full_text
     return result.prompt * (full and not completion.extracted) + completion.text
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from budwood import cache
 from budwood.checkpoints.description import Description
@@ -12,12 +12,12 @@ from budwood.errors import LoadError, RequestError
 from budwood.recipes.prompts import Prompter
 from budwood.recipes.recipe import Recipe
 from budwood.settings import RULES, read_settings
-from budwood.text.chat import ChatFormat
+from budwood.text.chat import ChatFormat, Message
 from budwood.text.codec import Codec
 from budwood.text.literal import Literal
 
 # transformers' settings that change the text and that we lack, each with the value at which it does nothing.
-UNSUPPORTED = {
+UNSUPPORTED: dict[str, Any] = {
     "forced_bos_token_id": None, "forced_eos_token_id": None, "begin_suppress_tokens": [], "sequence_bias": [],
     "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "exponential_decay_length_penalty": None, "guidance_scale": 1,
     "penalty_alpha": 0, "dola_layers": None, "num_beam_groups": 1, "diversity_penalty": 0, "force_words_ids": [],
@@ -29,11 +29,11 @@ UNSUPPORTED = {
 class Language:
     """A tokenizer with its chat templates. Adapters that carry equal copies share one."""
 
-    _known: weakref.WeakValueDictionary[str, "Language"] = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[str, "Language"]] = weakref.WeakValueDictionary()
 
     def __init__(self, description: Description, base: "Language | None") -> None:
         self.description = description
-        self.codec = Codec(description, base.codec if base else None)
+        self.codec: Codec = Codec(description, base.codec if base else None)
         self.chat, self.literal = ChatFormat(description.chat_templates, self.codec), Literal(self.codec)
         self.end_ids = {*self.chat.end_of_turn(), *([] if self.codec.eos_id is None else [self.codec.eos_id])}
 
@@ -44,7 +44,9 @@ class Language:
             if not description.key:
                 return base
             templates = description.chat_templates or base.description.chat_templates
-            description = (description if description.tokenizer else base.description)._replace(chat_templates=templates)
+            description = (description if description.tokenizer else base.description)._replace(
+                chat_templates=templates
+            )
             if description[2:] == base.description[2:]:
                 return base
         key = cache.digest(description[2:], base and base.description.key)
@@ -64,11 +66,26 @@ class Finetune:
     def prompter(self) -> Prompter:
         return Prompter(self.recipe, self.language.codec, self.language.chat, self.language.literal)
 
+    @property
+    def chats(self) -> bool:
+        """Whether what a person types is a turn of a conversation."""
+        rules = self.recipe.prompt
+        return bool(self.language.chat.templates) and not (rules.raw or rules.string or rules.messages)
+
+    def as_input(self, typed: str, before: list[Message], raw: bool = False) -> str | list[Message]:
+        """What a person typed, after any earlier messages. A file's last newline counts only in raw text."""
+        if raw or not (self.chats or before or self.prompter.formats_strings):
+            return typed
+        typed = typed.rstrip("\n")
+        return [*before, {"role": "user", "content": typed}] if self.chats or before else typed
+
     def without_recipe(self) -> "Finetune":
         return replace(self, recipe=Recipe(), defaults={})
 
 
-def read_defaults(source: Source, config: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def read_defaults(
+    source: Source, config: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """`config` is the base's config.json, and `inherited` its defaults."""
     stored = source.read_json("generation_config.json")
     if not stored and inherited is not None:

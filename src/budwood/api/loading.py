@@ -62,7 +62,9 @@ def load(
         raise LoadError(f"{source.name} is a whole model, not an adapter, so it takes no base.")
     base_source = _find_base(source, base, trust_remote_code) if source.is_adapter else source
     base_recipe = recipe_in(base_source.folder) if source.is_adapter else main_recipe
-    loaded = _load_base(base_source, base_recipe, quantize or main_recipe.quantize or "auto", threads, kv_bytes, trust_remote_code)
+    loaded = _load_base(
+        base_source, base_recipe, quantize or main_recipe.quantize or "auto", threads, kv_bytes, trust_remote_code
+    )
     try:
         main = loaded.attach(source.name, source, main_recipe) if source.is_adapter else loaded.finetune
     except BaseException:
@@ -85,9 +87,13 @@ def _find_base(adapter: Source, chosen: Name | None, remote_code: bool) -> Sourc
         try:
             found = locate(named, None if os.path.isdir(named) else config["revision"], remote_code=remote_code)
         except LoadError as error:
-            raise LoadError(f"Cannot get the base of {adapter.name}. {error} You can give a copy with --base.") from error
+            raise LoadError(
+                f"Cannot get the base of {adapter.name}. {error} You can give a copy with --base."
+            ) from error
     if found.is_adapter:
-        raise LoadError(f"The base of {adapter.name}, {found.name}, is itself an adapter. Give a whole model with --base.")
+        raise LoadError(
+            f"The base of {adapter.name}, {found.name}, is itself an adapter. Give a whole model with --base."
+        )
     return found
 
 
@@ -109,7 +115,16 @@ def _load_base(
         decoder.program.close()
         raise
     finetune = Finetune(source.name, source, decoder.base, language, defaults, recipe)
-    return Base(finetune, runner, decoder, weights.quantize, backend.name, weights.nbytes, remote_code)
+    return Base(
+        finetune,
+        runner,
+        decoder,
+        checkpoint.tensors.digest,
+        weights.quantize,
+        backend.name,
+        weights.nbytes,
+        remote_code,
+    )
 
 
 def _page_count(decoder: Decoder, kv_bytes: int | None) -> int:

@@ -100,7 +100,7 @@ class Model:
         ids = request.prompt.token_ids
         logits = np.empty((len(ids), finetune.adapter.vocabulary), np.float32)
         task = Task(ids, finetune.adapter, Settings(max_new_tokens=0), prompt_logits=logits)
-        self.submit(Request(finetune, request.prompt, task, extracts=False)).result()
+        self.submit(Request(finetune, request.prompt, task)).result()
         return logits
 
     async def agenerate(self, prompt: Input, **options: Any) -> Result:

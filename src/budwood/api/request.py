@@ -10,6 +10,7 @@ from budwood.errors import RequestError
 from budwood.recipes.prompts import Framing, Prompt
 from budwood.settings import SWITCH, Settings, combine, read_settings, read_value
 from budwood.text.bans import Bans
+from budwood.text.tools import Tools, read_tools
 from budwood.text.transcript import Transcript
 
 
@@ -18,7 +19,8 @@ class Request:
     finetune: Finetune
     prompt: Prompt
     task: Task
-    extracts: bool
+    extracts: bool = False
+    tools: Tools | None = None  # those that the reply may call
 
 
 def make_request(finetune: Finetune, context: int, given: Any, options: Mapping[str, Any]) -> Request:
@@ -26,14 +28,13 @@ def make_request(finetune: Finetune, context: int, given: Any, options: Mapping[
     raw, extract = (options.pop(name, None) for name in ("raw", "extract"))
     raw = raw is not None and read_value("raw", raw, SWITCH)
     extracts = not recipe.output.when if extract is None else read_value("extract", extract, SWITCH)
-    framing = Framing(raw, options.pop("tools", None), options.pop("chat_template_kwargs", None) or {})
-    asked = read_settings(options)
-    for name, most in recipe.limits.items():
-        if name in asked:
-            asked[name] = min(asked[name], most)
-    settings = combine(finetune.defaults, recipe.generation, asked)
-    capped = {name: min(getattr(settings, name) or most, most) for name, most in recipe.limits.items() if name in ("max_time", "max_new_tokens") and name not in asked}
-    settings = replace(settings, **capped)
+    tools = read_tools(options.pop("tools", None), options.pop("tool_choice", None))
+    if not isinstance(variables := options.pop("chat_template_kwargs", None) or {}, Mapping):
+        raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+    framing, asked = Framing(raw, tools.definitions if tools else None, variables), read_settings(options)
+    if tools and tools.required:
+        asked |= {"json_schema": tools.schema(), "regex": None, "choice": ()}
+    settings = combine(finetune.defaults, recipe.generation, asked, recipe.limits)
 
     total = min(context, recipe.prompt.max_total_tokens or context)
     wanted, trims = settings.max_new_tokens, recipe.prompt.trim != "refuse" or settings.truncate is not None
@@ -48,7 +49,7 @@ def make_request(finetune: Finetune, context: int, given: Any, options: Mapping[
         sizes = f"The prompt has {len(prompt.token_ids)} tokens, which leaves room for {room} of the {total}"
         raise RequestError(f"{sizes} that fit, but max_new_tokens is {wanted}.", "max_new_tokens")
     task = _make_task(finetune, prompt.token_ids, replace(settings, max_new_tokens=min(wanted, room)), asked)
-    return Request(finetune, prompt, task, bool(extracts and recipe.output.extract))
+    return Request(finetune, prompt, task, bool(extracts and recipe.output.extract), tools)
 
 
 def _make_task(finetune: Finetune, prompt: list[int], settings: Settings, asked: Mapping[str, Any]) -> Task:
@@ -72,4 +73,6 @@ def _make_task(finetune: Finetune, prompt: list[int], settings: Settings, asked:
 
 def _check_ids(field: str, ids: Iterable[int], vocabulary: int) -> None:
     if (highest := max(ids, default=0)) >= vocabulary:
-        raise RequestError(f"{field} holds the token id {highest}, but this model's ids end at {vocabulary - 1}.", field)
+        raise RequestError(
+            f"{field} holds the token id {highest}, but this model's ids end at {vocabulary - 1}.", field
+        )

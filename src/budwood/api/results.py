@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from budwood.engine.sampling import Score
+from budwood.text.tools import ToolCall
 
 FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "time": "length", None: None}
 
@@ -22,6 +23,13 @@ class Piece(NamedTuple):
         return FINISH_REASONS[self.ended_by]
 
 
+class Progress(NamedTuple):
+    tokens: int  # generated so far, in all sequences
+    cached_tokens: int
+    first_token_seconds: float
+    seconds: float  # up to the latest token
+
+
 @dataclass(frozen=True)
 class Completion:
     text: str
@@ -30,6 +38,7 @@ class Completion:
     ended_by: str
     scores: list[Score] | None
     extracted: bool  # `text` is the part that the recipe extracts
+    tool_calls: list[ToolCall]  # those in `text`, with `tools`
 
 
 @dataclass(frozen=True)

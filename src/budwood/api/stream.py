@@ -10,11 +10,13 @@ from contextlib import suppress
 from typing import Self
 
 from budwood.api.request import Request
-from budwood.api.results import Completion, Piece, Result
+from budwood.api.results import Completion, Piece, Progress, Result
 from budwood.engine.jobs import Event
 from budwood.engine.loop import Engine
+from budwood.engine.sampling import Score
 from budwood.errors import RequestError
 from budwood.recipes.output import Stripper, extract
+from budwood.text.reply import ReplyParser
 from budwood.text.transcript import Transcript
 
 
@@ -24,7 +26,7 @@ class Mailbox:
     def __init__(self, sequences: int) -> None:
         self.events: deque[Event] = deque()
         self.error: Exception | None = None
-        self.unfinished = sequences
+        self.unfinished, self.tokens = sequences, 0
         self.first_at = self.last_at = 0.0
         self.wake: Callable[[], object] | None = None
         self.wakes_for_each = False
@@ -44,6 +46,7 @@ class Mailbox:
             self.error = delivery
         else:
             self.events += delivery
+            self.tokens += sum(event.token is not None for event in delivery)
             self.unfinished -= sum(event.ended_by is not None for event in delivery)
         if (wake := self.wake) and self.has_news:
             wake()
@@ -79,12 +82,27 @@ class Stream:
         self._transcripts = [Transcript(codec, settings.stop, settings.stop_after) for _ in range(count)]
         self._strippers = [Stripper() for _ in range(count)] if strips else None
         self._pieces: list[list[Piece]] = [[] for _ in range(count)]
-        self._extracted: dict[int, str] = {}
+        self._extracted: set[int] = set()
         self._ready: deque[Piece] = deque()
         self._read_all = False
         self._mailbox = Mailbox(count)
         self._job = engine.submit(request.task, self._mailbox.put)
         self._cancel = weakref.finalize(self, engine.cancel, self._job)
+
+    @property
+    def running(self) -> bool:
+        return not self._mailbox.closed
+
+    @property
+    def progress(self) -> Progress:
+        mailbox = self._mailbox
+        first, last = (max(0, at - self._started_at) for at in (mailbox.first_at, mailbox.last_at))
+        return Progress(mailbox.tokens, self._job.reused, first, last)
+
+    @property
+    def prompt_scores(self) -> list[Score] | None:
+        """Complete once there is a piece."""
+        return self._job.prompt_scores if self.request.task.settings.prompt_logprobs else None
 
     def close(self) -> None:
         if not self._mailbox.closed:
@@ -151,7 +169,9 @@ class Stream:
             sequence, token, score, ended_by = mailbox.events.popleft()
             transcript = self._transcripts[sequence]
             text = ("" if token is None else transcript.add(token)) + (transcript.finish() if ended_by else "")
-            piece = Piece(self._strippers[sequence].add(text) if self._strippers else text, token, sequence, score, ended_by)
+            piece = Piece(
+                self._strippers[sequence].add(text) if self._strippers else text, token, sequence, score, ended_by
+            )
             self._pieces[sequence].append(piece)
             if not self.request.extracts:
                 self._ready.append(piece)
@@ -164,34 +184,38 @@ class Stream:
         pieces, request = self._pieces[sequence], self.request
         found = extract(request.finetune.recipe.output, request.prompt.text, "".join(piece.text for piece in pieces))
         if found is not None:
-            self._extracted[sequence] = found
+            self._extracted.add(sequence)
             pieces[:] = [piece._replace(text=found if piece.ended_by else "") for piece in pieces]
         self._ready += pieces
 
+    def _complete(self, sequence: int) -> Completion:
+        request, pieces = self.request, self._pieces[sequence]
+        text, scored = "".join(piece.text for piece in pieces), request.task.settings.logprobs is not None
+        parts = ReplyParser(request.prompt.text, request.tools).add(text, last=True) if request.tools else []
+        return Completion(
+            text=text,
+            token_ids=[piece.token_id for piece in pieces if piece.token_id is not None],
+            finish_reason=str(pieces[-1].finish_reason),
+            ended_by=str(pieces[-1].ended_by),
+            scores=[piece.score for piece in pieces if piece.score] if scored else None,
+            extracted=sequence in self._extracted,
+            tool_calls=[value for kind, value in parts if kind == "call"],
+        )
+
     def _summarise(self) -> Result:
-        request, settings = self.request, self.request.task.settings
-        completions = [
-            Completion(
-                text="".join(piece.text for piece in pieces),
-                token_ids=[piece.token_id for piece in pieces if piece.token_id is not None],
-                finish_reason=str(pieces[-1].finish_reason),
-                ended_by=str(pieces[-1].ended_by),
-                scores=None if settings.logprobs is None else [piece.score for piece in pieces if piece.score],
-                extracted=sequence in self._extracted,
-            )
-            for sequence, pieces in enumerate(self._pieces)
-        ]
+        request, settings, progress = self.request, self.request.task.settings, self.progress
+        completions = [self._complete(sequence) for sequence in range(len(self._pieces))]
         return Result(
             **vars(completions[0]),
             sequences=completions,
             prompt=request.prompt.text,
             prompt_token_ids=request.prompt.token_ids,
-            prompt_scores=self._job.prompt_scores if settings.prompt_logprobs else None,
+            prompt_scores=self.prompt_scores,
             messages=request.prompt.messages,
             trimmed_tokens=request.prompt.trimmed,
-            cached_tokens=self._job.reused,
+            cached_tokens=progress.cached_tokens,
             adapter=request.finetune.name,
             seed=settings.seed,
-            seconds=self._mailbox.last_at - self._started_at,
-            first_token_seconds=self._mailbox.first_at - self._started_at,
+            seconds=progress.seconds,
+            first_token_seconds=progress.first_token_seconds,
         )

@@ -75,7 +75,8 @@ Patch = dict[str, list[PartPatch] | Norm]  # by the name of the Linear or Norm t
 class Patched(Protocol):
     """An adapter in the back end's own form."""
 
-    nbytes: int
+    @property
+    def nbytes(self) -> int: ...
 
 
 class Segment(NamedTuple):

@@ -85,6 +85,8 @@ def _ask_transformers(source: Source, remote_code: bool) -> dict[str, Any]:
 
 if __name__ == "__main__":
     try:
-        print("\n" + json.dumps(_ask_transformers(Source("it", Path(sys.argv[1])), "trust" in sys.argv[2:]), default=str))
+        print(
+            "\n" + json.dumps(_ask_transformers(Source("it", Path(sys.argv[1])), "trust" in sys.argv[2:]), default=str)
+        )
     except Exception as error:
         sys.exit("\n" + first_line(error))

@@ -62,13 +62,22 @@ def locate(name: Name, revision: str | None = None, weights: bool = True, remote
 
 def _download(repository: str, subfolder: str, revision: str | None, files: tuple[str, ...], weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        """Shown only on a terminal, and only when there is something to wait for."""
+
+        def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": None, "delay": 1, "leave": False})
 
     prefix = f"{subfolder}/" if subfolder else ""
     deeper = [f"{prefix}*/*.{suffix}" for suffix in ("json", "txt", "model", "safetensors", "bin", "py")]
     try:
         for patterns in WEIGHT_FILES if weights else [()]:  # pickles only where there is nothing else
             wanted = [prefix + pattern for pattern in files + patterns]
-            snapshot = snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns=deeper)
+            snapshot = snapshot_download(
+                repository, revision=revision, allow_patterns=wanted, ignore_patterns=deeper, tqdm_class=Bar
+            )
             folder = Path(snapshot) / subfolder
             if any(any(folder.glob(pattern)) for pattern in patterns):
                 break

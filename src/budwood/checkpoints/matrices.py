@@ -21,7 +21,7 @@ class StoredMatrix:
         self.outputs, self.inputs = outputs, inputs
         self._weight = f"{module}.weight"
         self.stored_kind = next((kind for kind in LEVELS if f"{module}.{STATE}{kind}" in tensors), None)
-        parts = ["weight"]
+        parts, self._nested_block = ["weight"], 0
         if self.stored_kind:
             self._read_state()
             parts += [STATE + self.stored_kind, "weight.absmax", "weight.quant_map", *NESTED * bool(self._nested_block)]
@@ -63,11 +63,13 @@ class StoredMatrix:
         self._dtype, layout = "float32", f"{self._module}.weight_format"
         self._tensors.expect(self._weight, self.outputs, self.inputs)
         self._tensors.expect(f"{self._module}.SCB", self.outputs)
-        if self._tensors.dtype(self._weight) != "int8" or (layout in self._tensors and self._tensors.read(layout).any()):
+        if self._tensors.dtype(self._weight) != "int8" or (
+            layout in self._tensors and self._tensors.read(layout).any()
+        ):
             raise self._refuse("are not row-major int8. Save them again with a current bitsandbytes")
 
     def kind(self, wanted: str) -> str:
-        """The kind that `rows` gives. 4-bit blocks that our groups cannot hold are kept as the floats they stand for."""
+        """The kind that `rows` gives. 4-bit blocks that our groups cannot hold become the floats they stand for."""
         if wanted == "none":
             return self._dtype
         if self.stored_kind in LEVELS:
@@ -82,8 +84,8 @@ class StoredMatrix:
             if kind == self.stored_kind:
                 blocks = np.arange(start * self.inputs, end * self.inputs, GROUP) // self._block
                 return Quantized(kind, codes, scales[blocks].astype(np.float16).reshape(end - start, -1))
-            blocks = np.arange(start * self.inputs, end * self.inputs).reshape(codes.shape) // self._block
-            return (LEVELS[str(self.stored_kind)][codes] * scales[blocks]).astype(kind)
+            places = np.arange(start * self.inputs, end * self.inputs).reshape(codes.shape)
+            return (LEVELS[str(self.stored_kind)][codes] * scales[places // self._block]).astype(kind)
         if self.stored_kind:
             codes = self._tensors.read(self._weight, slice(start, end))
             scales = self._tensors.floats(f"{self._module}.SCB", slice(start, end))[:, None]

@@ -45,7 +45,9 @@ class LoraConfig:
     def __init__(self, source: Source) -> None:
         self.name, stored = source.name, source.read_json("adapter_config.json")
         self._refuse_other_kinds(stored)
-        self.applied = {key: default if stored.get(key) is None else stored[key] for key, (default, _) in APPLIED.items()}
+        self.applied = {
+            key: default if stored.get(key) is None else stored[key] for key, (default, _) in APPLIED.items()
+        }
         for key, (_, types) in APPLIED.items():
             if not isinstance(self[key], types):
                 raise self._bad(key)
@@ -71,6 +73,11 @@ class LoraConfig:
             raise LoadError(f"{self.name} is a {kind} adapter, and budwood runs LoRA. {way_out}")
         if stored.get("task_type") not in (None, "CAUSAL_LM"):
             raise LoadError(f"{self.name} has the task_type {stored['task_type']}, and budwood runs CAUSAL_LM.")
+
+    @property
+    def content(self) -> list[tuple[str, Any]]:
+        """What identifies it. A field that a later release learns to apply changes this only where it is set."""
+        return sorted((key, value) for key, value in self.applied.items() if value != APPLIED[key][0])
 
     def __getitem__(self, key: str) -> Any:
         return self.applied[key]
@@ -104,7 +111,9 @@ class LoraConfig:
         if layers in (None, []) or isinstance(self["target_modules"], str) or module in self["target_modules"]:
             return True
         stacks = [self["layers_pattern"]] if isinstance(self["layers_pattern"], str) else self["layers_pattern"]
-        matches = (self._match("layers_pattern", rf"(?:.*?\.)?{s}\.(?P<layer>\d+)\..*", module) for s in stacks or ["[^.]*"])
+        matches = (
+            self._match("layers_pattern", rf"(?:.*?\.)?{s}\.(?P<layer>\d+)\..*", module) for s in stacks or ["[^.]*"]
+        )
         match = next(filter(None, matches), None)
         return match is not None and int(match["layer"]) in (layers if isinstance(layers, list) else [layers])
 

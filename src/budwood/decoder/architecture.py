@@ -116,7 +116,9 @@ class Architecture:
         self.projections[HEAD] = Projection(self.vocabulary, self.hidden, biased=False, transposed=False)
         self.linears[HEAD] = (Part(HEAD, 0, self.vocabulary),)
 
-    def _add(self, layer: str, role: str, modules: tuple[str, ...], inputs: int, sizes: list[int], biased: bool) -> None:
+    def _add(
+        self, layer: str, role: str, modules: tuple[str, ...], inputs: int, sizes: list[int], biased: bool
+    ) -> None:
         fused, parts = len(modules) < len(sizes), []
         for index, size in enumerate(sizes):
             module, start = (f"{layer}.{modules[0]}", sum(sizes[:index])) if fused else (f"{layer}.{modules[index]}", 0)

@@ -37,7 +37,7 @@ class Decoder:
     def load_adapter(self, source: Source) -> Adapter:
         """Safe to call while another thread runs the decoder."""
         config, tensors = LoraConfig(source), Tensors(source, short_name)
-        digest = cache.digest(tensors.digest, config.applied)
+        digest = cache.digest(tensors.digest, config.content)
         changes = Changes(tensors, config, self.architecture, self.weights.checkpoint.name)
         return build_adapter(changes, digest, self.weights, self.program)
 

@@ -6,7 +6,9 @@ from budwood.recipes.recipe import OutputRules
 
 BRACKETS = {"list": "[]", "object": "{}"}
 # A quote opens a string only where a value can begin, so that an apostrophe in bare text is no quote.
-_STRING_OR_BRACKET = re.compile(r"""(?<=[\[{,:])\s*(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\\n]|\\.|'(?!\s*[,:\]}]))*+')|[][{}]""")
+_STRING_OR_BRACKET = re.compile(
+    r"""(?<=[\[{,:])\s*(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\\n]|\\.|'(?!\s*[,:\]}]))*+')|[][{}]"""
+)
 
 
 def extract(rules: OutputRules, prompt: str, completion: str) -> str | None:

@@ -67,7 +67,9 @@ class Prompter:
         """To raw text, an array of ids, a list of messages, or a dict of every field."""
         rules = self._rules
         given = given.tolist() if isinstance(given, np.ndarray) else given
-        if isinstance(given, list | tuple) and all(type(i) is not bool and isinstance(i, numbers.Integral) for i in given):
+        if isinstance(given, list | tuple) and all(
+            type(i) is not bool and isinstance(i, numbers.Integral) for i in given
+        ):
             if any(not 0 <= token < 2**31 for token in given):
                 raise RequestError("A token id is negative or far too large.", "inputs")
             if not given or rules.other_values == "refuse" or framing.raw:
@@ -126,7 +128,11 @@ class Prompter:
                     raise RequestError("This fine-tune's prompt format has no place for tools.", "tools")
                 text = render(RECIPE, rules.template, values)
             else:
-                messages = [{"role": "user", "content": render(RECIPE, rules.user or "", values)}] if is_fields else protect(given)
+                messages = (
+                    [{"role": "user", "content": render(RECIPE, rules.user or "", values)}]
+                    if is_fields
+                    else protect(given)
+                )
                 if rules.system is not None and not framing.raw and all(m["role"] != "system" for m in messages):
                     messages.insert(0, {"role": "system", "content": render(RECIPE, rules.system, values)})
                 text = self._chat.render(messages, protect(framing.tools), protect(dict(framing.variables)))
@@ -143,7 +149,9 @@ class Prompter:
         kept = start + ids[len(ids) - limit + len(start) :]
         return Prompt(self._codec.decode(kept[len(start) :]), kept, prompt.messages, len(ids) - limit)
 
-    def _shorten_field(self, whole: Prompt, fields: dict[str, Any], build: Callable[[Any], Prompt], limit: int) -> Prompt:
+    def _shorten_field(
+        self, whole: Prompt, fields: dict[str, Any], build: Callable[[Any], Prompt], limit: int
+    ) -> Prompt:
         """Keeps the field's beginning."""
         name, prompt = str(self._rules.trim_field), whole
         text = _as_text(fields[name])

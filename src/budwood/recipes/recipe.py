@@ -24,7 +24,7 @@ REPLY_VALUES = ("text", "token_ids", "time", "prompt", "messages", "finish_reaso
 LIMITED = ("max_new_tokens", "num_return_sequences", "num_beams", "temperature", "top_k", "top_p", "max_time")
 SECTIONS: dict[str, dict[str, Any]] = {  # each key's type, or the values that it takes
     "prompt": {
-        "template": str, "system": str, "user": str, "string": str, "messages": dict, "max_tokens": int,
+        "raw": bool, "template": str, "system": str, "user": str, "string": str, "messages": dict, "max_tokens": int,
         "max_total_tokens": int, "trim": ("refuse", "keep-end", "field"), "trim_field": str,
         "other_values": ("refuse", "text"),
     },
@@ -39,6 +39,7 @@ TOP_LEVEL = {"version": int, "quantize": str, "safety": list} | dict.fromkeys(
 
 @dataclass(frozen=True)
 class PromptRules:
+    raw: bool = False  # a string is raw text everywhere, also where it would become a chat message
     template: str | None = None
     system: str | None = None
     user: str | None = None
@@ -69,6 +70,7 @@ class ReplyShape:
 
 @dataclass(frozen=True)
 class Recipe:
+    source: str = ""  # the content as sorted JSON: the same however the file is spelt, and in every release
     quantize: str | None = None
     safety: tuple[Any, ...] = ()
     fields: Mapping[str, Any] = field(default_factory=dict)  # each one's default; None if it is required
@@ -114,7 +116,9 @@ def _one_of(what: str, value: Any, known: Collection[str]) -> None:
 def _check_table(table: Mapping[str, Any], kinds: Mapping[str, Any], prefix: str = "") -> None:
     names = {str: "a string", int: "a whole number", bool: "true or false", dict: "a table", list: "a list"}
     for key, value in table.items():
-        if key not in kinds and (homes := [name for name, keys in {**SECTIONS, "generation": RULES}.items() if key in keys]):
+        if key not in kinds and (
+            homes := [name for name, keys in {**SECTIONS, "generation": RULES}.items() if key in keys]
+        ):
             raise LoadError(f"the key {prefix + key!r} belongs under [{homes[0]}].")
         _one_of("the key", prefix + key, [prefix + name for name in kinds])
         if isinstance(kinds[key], tuple):
@@ -148,6 +152,7 @@ def _parse(content: dict[str, Any]) -> Recipe:
         except ValueError as error:
             raise LoadError(f"generation.json_schema is not JSON: {error}.") from error
     return Recipe(
+        source=json.dumps(content, sort_keys=True, default=str),
         quantize=read_quantization(content["quantize"]) if "quantize" in content else None,
         safety=tuple(content.get("safety", ())),
         fields=_check_prompt(prompt, content.get("fields", {})),
@@ -176,6 +181,8 @@ def _check_prompt(prompt: PromptRules, defaults: Mapping[str, Any]) -> dict[str,
         raise LoadError("give prompt.template, or prompt.system and prompt.user, but not both.")
     sources = {key: source for key in ("template", "system", "user") if (source := getattr(prompt, key)) is not None}
     fields = {name: defaults.get(name) for key, source in sources.items() for name in _variables(key, source)}
+    if prompt.raw and (sources.keys() - {"template"} or prompt.string):
+        raise LoadError("prompt.raw leaves strings as they are, so it goes with no prompt.string, system or user.")
     for key in sources.keys() - {"system"}:
         if not _variables(key, sources[key]):
             raise LoadError(f"prompt.{key} uses no field. Write a field as {{{{ name }}}}.")

@@ -46,7 +46,10 @@ def _read_message(given: Any, where: str) -> Message:
 
 def _read_call(function: Mapping[str, Any]) -> dict[str, Any]:
     arguments = function["arguments"]
-    return {"name": function["name"], "arguments": json.loads(arguments or "{}") if isinstance(arguments, str) else arguments}
+    return {
+        "name": function["name"],
+        "arguments": json.loads(arguments or "{}") if isinstance(arguments, str) else arguments,
+    }
 
 
 class ChatFormat:

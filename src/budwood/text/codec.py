@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer
 
 from budwood.checkpoints.description import Description
 from budwood.errors import RequestError
@@ -12,6 +12,7 @@ from budwood.errors import RequestError
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # Byte-level vocabularies spell each other byte with a character from U+0100 on.
 _UNPRINTABLE = {0x100 + place: byte for place, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)}
+READABLE = ("<think>", "</think>", "<tool_call>", "</tool_call>")  # they structure a reply, and no more
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _CONTROL_SHAPE = re.compile(r"<[|｜].*[|｜]>")
 
@@ -33,6 +34,8 @@ class Codec:
         templates = "".join(description.chat_templates.values())
 
         def is_control(token: str, special: bool) -> bool:
+            if token in READABLE:
+                return False
             if special and (token in self.special_tokens.values() or token in templates):
                 return True
             if base and base.tokenizer.token_to_id(token) is None:  # a marker that the fine-tune added
@@ -40,10 +43,10 @@ class Codec:
             in_vocabulary = self.tokenizer.model.token_to_id(token) is not None
             return bool(_CONTROL_SHAPE.fullmatch(token)) or (special and in_vocabulary)
 
-        self.controls: dict[int, str] = {i: t.content for i, t in self.added.items() if is_control(t.content, t.special)}
-        self._is_byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel) or "ByteLevel" in repr(
-            self.tokenizer.decoder
-        )
+        self.controls: dict[int, str] = {
+            i: t.content for i, t in self.added.items() if is_control(t.content, t.special)
+        }
+        self._is_byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
         self._anchor = self.tokenizer.encode("a", add_special_tokens=False).ids
         self._bytes: dict[int, bytes] = dict.fromkeys(self.controls, b"")
 

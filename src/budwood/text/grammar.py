@@ -39,7 +39,9 @@ class Grammar:
             if settings.regex:
                 source = llguidance.LLMatcher.grammar_from_regex(settings.regex)
             elif settings.choice:
-                source = llguidance.LLMatcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, settings.choice)))
+                source = llguidance.LLMatcher.grammar_from_lark(
+                    "start: " + " | ".join(map(json.dumps, settings.choice))
+                )
             else:
                 source = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(settings.json_schema), JSON_STYLE)
             grammar = cls(_compiled(_tokenizer(codec, vocabulary, end_ids), source).deep_copy(), field)

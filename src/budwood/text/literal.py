@@ -64,7 +64,10 @@ class Literal:
                 ids.append(real_ids.get(token, token))
         if add_special_tokens:
             around = codec.tokenizer.encode("a")
-            start, end = around.special_tokens_mask.index(0), len(around.ids) - around.special_tokens_mask[::-1].index(0)
+            start, end = (
+                around.special_tokens_mask.index(0),
+                len(around.ids) - around.special_tokens_mask[::-1].index(0),
+            )
             ids = around.ids[:start] * (ids[:1] != [codec.bos_id]) + ids + around.ids[end:]
         return ids
 
@@ -72,7 +75,7 @@ class Literal:
         return f"{_MARK[::-1]}{self._codec.tokenizer.token_to_id(token)};"
 
     @cached_property
-    def _spelling_tokenizer(self) -> tuple[Tokenizer, re.Pattern[str], dict[int, int]]:
+    def _spelling_tokenizer(self) -> tuple[Tokenizer, re.Pattern[str], dict[Any, int]]:
         """A copy that spells special tokens out, and has a stand-in for each."""
         codec, tokenizer = self._codec, Tokenizer.from_str(self._codec.tokenizer.to_str())
         special = {i: token for i, token in codec.added.items() if token.special or i in codec.controls}

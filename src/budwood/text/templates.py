@@ -50,4 +50,6 @@ def render(environment: jinja2.Environment, source: str, values: Mapping[str, An
         return _compile(environment, source).render(values)
     except Exception as error:  # a template can raise whatever its expressions can
         kind, field = ("chat", "messages") if environment is CHAT else ("recipe's", "inputs")
-        raise RequestError(f"The {kind} template refuses this input: {unmarked(first_line(error)):.300}", field) from error
+        raise RequestError(
+            f"The {kind} template refuses this input: {unmarked(first_line(error)):.300}", field
+        ) from error

@@ -25,7 +25,11 @@ class Transcript:
 
     def __init__(self, codec: Codec, stop: Sequence[str] = (), stop_after: Sequence[str] = ()) -> None:
         self._codec, self._stop, self._stop_after = codec, stop, stop_after
-        self._control_stops = {token for token, text in codec.controls.items() if text in (*stop, *stop_after)} if stop or stop_after else set()
+        self._control_stops = (
+            {token for token, text in codec.controls.items() if text in (*stop, *stop_after)}
+            if stop or stop_after
+            else set()
+        )
         self._bytes, self._held, self._recent = b"", "", ""
         self.stopped = False
 

@@ -27,7 +27,7 @@ class CpuProgram:
         self._base = Table.of_base(plan.sites, plan.slot_count, plan.isa, plan.float_type)
         self._slots = {site.name: slot for site, slot in plan.sites.items()}
         self._pool = Pool(plan.isa, plan.steps, threads, plan.scratch_bytes)
-        self.page_bytes = plan.page_bytes + PAGE_GAP
+        self.page_bytes: int = plan.page_bytes + PAGE_GAP
 
     def allocate_pages(self, count: int) -> None:
         memory = reserve_memory(count * self.page_bytes)

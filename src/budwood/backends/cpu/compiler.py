@@ -21,7 +21,7 @@ def _kernel_sources() -> dict[str, tuple[str, str]]:
     """Each kernel's symbol and IR."""
     sources = {}
     for kernel in KERNELS:
-        signature = numba.int64(*[numba.int64] * len(inspect.signature(kernel).parameters))  # type: ignore[arg-type]
+        signature = numba.int64(*[numba.int64] * len(inspect.signature(kernel).parameters))
         compiled = numba.cfunc(signature, **OPTIONS)(kernel)
         sources[f"budwood_{kernel.__name__}"] = compiled.native_name, compiled.inspect_llvm()
     return sources

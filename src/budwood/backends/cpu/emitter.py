@@ -60,7 +60,9 @@ class Value:
 
     def shuffle(self, lanes: Iterable[int]) -> Value:
         order = list(lanes)
-        return Value(self.builder, self.builder.shuffle_vector(self.raw, self.raw, ir.VectorType(I32, len(order))(order)))
+        return Value(
+            self.builder, self.builder.shuffle_vector(self.raw, self.raw, ir.VectorType(I32, len(order))(order))
+        )
 
     def cast(self, instruction: str, kind: ir.Type) -> Value:
         """Convert each lane to `kind`."""
@@ -88,7 +90,8 @@ class Value:
         return Value(self.builder, self.builder.extract_element(value.raw, I32(0)))
 
 
-Int = Float = Value  # in a tile's signature: int64 (addresses too) and float32
+Int = Value  # in a tile's signature: int64, addresses too
+Float = Value  # float32
 
 
 class Variable:
@@ -164,7 +167,9 @@ class Emitter:
 
     def prefetch(self, address: Value) -> None:
         read, second_level, data = (self.constant(flag, I32) for flag in (0, 2, 1))
-        self.intrinsic("prefetch.p0", ir.VoidType(), address.cast("inttoptr", I8.as_pointer()), read, second_level, data)
+        self.intrinsic(
+            "prefetch.p0", ir.VoidType(), address.cast("inttoptr", I8.as_pointer()), read, second_level, data
+        )
 
     def load_floats(self, address: Value, kind: int) -> Value:
         """A vector of float32 from memory that holds `kind`. Halves must be finite."""

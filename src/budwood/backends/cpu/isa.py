@@ -48,7 +48,8 @@ ISAS = (  # fastest first
     Isa("avx512-vnni", "x86_64", _AVX512, 16, 2, 8, "unsigned", "x86.avx512.vpdpbusd.512", "x86.avx512.pshuf.b.512"),
     Isa("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 2, 4, "unsigned", "x86.avx512.vpdpbusd.256", "x86.avx2.pshuf.b"),
     Isa("avx2", "x86_64", _AVX2, 8, 2, 4, "pairs", "x86.avx2.pmadd.ub.sw", "x86.avx2.pshuf.b"),
-    Isa("arm-dot", "aarch64", ("dotprod",), 4, 4, 4, "signed", "aarch64.neon.sdot.v4i32.v16i8", "aarch64.neon.tbl1.v16i8"),
+    Isa("arm-dot", "aarch64", ("dotprod",), 4, 4, 4, "signed", "aarch64.neon.sdot.v4i32.v16i8",
+        "aarch64.neon.tbl1.v16i8"),
     Isa("portable", HOST_FAMILY, (), 4, 4, 2, "widened", converts_halves=False),
 )  # fmt: skip
 

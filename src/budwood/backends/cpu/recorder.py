@@ -24,7 +24,7 @@ _ONE = np.ones(1, np.int64)
 class Step(NamedTuple):
     kernel: str
     arguments: Record
-    count: int  # address of the number that, times `width`, gives the items in a run
+    counter: int  # address of the number that, times `width`, gives the items in a run
     width: int = 1
     largest_claim: int = UNLIMITED
     overlaps: bool = False  # may start before the step before it has finished
@@ -54,7 +54,8 @@ def _zeros(*shape: int, dtype: type = np.float32) -> np.ndarray:
 class Recorder:
     def __init__(self, isa: Isa, max_rows: int, exact: bool) -> None:
         self.isa, self.max_rows = isa, max_rows
-        self.float_kind, self.float_type = (records.FLOAT32, np.float32) if exact else (records.FLOAT16, np.float16)
+        self.float_kind = records.FLOAT32 if exact else records.FLOAT16
+        self.float_type: type = np.float32 if exact else np.float16
         self.steps: list[Step] = []
         self.all_rows, self.scored_rows = Rows(max_rows, isa.lanes), Rows(max_rows, isa.lanes)
         self.sequences = Sequences(max_rows)

@@ -1,0 +1,39 @@
+"""The `budwood` command."""
+
+import logging
+import os
+import signal
+import sys
+
+import typer
+
+from budwood.cli.batch import batch
+from budwood.cli.init import init
+from budwood.cli.run import run
+from budwood.cli.serve import serve
+from budwood.errors import BudwoodError
+
+app = typer.Typer(
+    help="Run and serve fine-tuned language models. MODEL is a folder or a Hub id: a PEFT adapter, or a whole model.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (run, serve, batch, init):
+    app.command()(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # every file is written so that a sudden end loses nothing
+    log = logging.getLogger("budwood")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app(prog_name="budwood")
+    except BudwoodError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os._exit(128 + signal.SIGPIPE)

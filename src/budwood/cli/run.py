@@ -1,0 +1,118 @@
+"""`budwood run`: one answer, or a chat in the terminal."""
+
+import dataclasses
+import json
+import logging
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from budwood.cli.options import GENERATION, LOADING, ModelName, open_model, read_generation, read_pairs, with_options
+from budwood.errors import BudwoodError, RequestError
+from budwood.text.files import read_stream, read_text
+
+if TYPE_CHECKING:
+    from budwood.api import Model, Result
+
+log = logging.getLogger("budwood")
+
+
+@with_options(loading=LOADING, generation=GENERATION)
+def run(
+    model: ModelName,
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", show_default=False)] = None,
+    prompt_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Read the prompt from this file.")] = None,
+    field: Annotated[list[str] | None, typer.Option(metavar="NAME=TEXT", help="A recipe's field. Repeatable.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template and the recipe's format.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
+    *,
+    loading: dict[str, Any],
+    generation: dict[str, Any],
+) -> None:
+    """Answer PROMPT, a file or stdin. With none of them, chat in the terminal."""
+    options, fields = read_generation(generation) | {"raw": raw}, read_pairs("--field", field)
+    if prompt is not None and prompt_file:
+        raise BudwoodError("Give a prompt or --prompt-file, but not both.")
+    if (raw or fields) and system is not None:
+        raise BudwoodError("--system goes with a chat message, not with --raw or --field.")
+    if prompt_file:
+        prompt = read_text(prompt_file)
+    elif prompt is None and not fields and not sys.stdin.isatty():
+        prompt = read_stream(sys.stdin.buffer, "The standard input")
+    if prompt is not None and not prompt.strip():
+        raise BudwoodError("The prompt is empty.")
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    with open_model(model, loading) as loaded:
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        if fields:
+            _answer(loaded, _with_fields(loaded, prompt, fields), options, as_json)
+        elif prompt is not None:
+            _answer(loaded, loaded.adapters.main.as_input(prompt, opening, raw), options, as_json)
+        else:
+            _chat(loaded, opening, options, as_json)
+
+
+def _with_fields(model: "Model", prompt: str | None, fields: dict[str, str]) -> dict[str, str]:
+    recipe = model.adapters.main.recipe
+    if not recipe.fields:
+        raise BudwoodError(f"--field needs a recipe with fields, and {model.name} has none.")
+    if prompt is None:
+        return fields
+    unfilled = [name for name in (recipe.prompt.string, *recipe.fields) if name and name not in fields]
+    if not unfilled:
+        raise BudwoodError("Every field has its --field, so the prompt has no place.")
+    return fields | {unfilled[0]: prompt.rstrip("\n")}
+
+
+def _answer(model: "Model", given: Any, options: dict[str, Any], as_json: bool) -> "Result":
+    stream = model.stream(given, **options)
+    request = stream.request
+    if request.prompt.trimmed:
+        log.warning("The prompt was too long: %d tokens were trimmed.", request.prompt.trimmed)
+    shown_prompt = request.prompt.text * request.finetune.recipe.output.include_prompt
+    if is_live := not (as_json or request.extracts or request.task.settings.num_return_sequences > 1):
+        for piece in stream:
+            print(shown_prompt + piece.text, end="", flush=True)
+            shown_prompt = ""
+    result = stream.result()
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result), ensure_ascii=False), flush=True)
+    else:
+        texts = [] if is_live else [shown_prompt * (not one.extracted) + one.text for one in result.sequences]
+        print("\n\n".join(texts), flush=True)
+    count = sum(len(one.token_ids) for one in result.sequences)
+    log.info(
+        "%d tokens in %.2f s (%.1f tokens/s). The first came after %.2f s, for a prompt of %d.%s",
+        count, result.seconds, count / result.seconds, result.first_token_seconds, len(result.prompt_token_ids),
+        " The text was cut short by its limit." * (result.finish_reason == "length"),
+    )  # fmt: skip
+    return result
+
+
+def _chat(model: "Model", opening: list[dict[str, str]], options: dict[str, Any], as_json: bool) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  # gives `input` editing and history
+    finetune, history = model.adapters.main, opening
+    remembers = finetune.chats and not options["raw"]
+    log.info(
+        "/clear forgets the conversation. Ctrl-D ends it." if remembers else "Each line stands alone. Ctrl-D ends."
+    )
+    while True:
+        try:
+            line = input("> ")
+        except EOFError:
+            return print()
+        if line.strip() == "/clear":
+            history = opening
+        elif line.strip():
+            given = finetune.as_input(line, history, options["raw"])
+            try:
+                result = _answer(model, given, options, as_json)
+            except RequestError as error:
+                log.error("error: %s", error)
+            else:
+                history = [*given, {"role": "assistant", "content": result.text}] if remembers else history

@@ -1,0 +1,49 @@
+"""`budwood serve`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from budwood import environment
+from budwood.cli.options import ADAPTERS, LOADING, open_model, with_options
+from budwood.errors import BudwoodError
+
+
+def _option(name: str, meaning: str, placeholder: str | None = None, **more: Any) -> Any:
+    return typer.Option(
+        f"--{name}", help=meaning, metavar=placeholder, envvar=f"BUDWOOD_{name.upper().replace('-', '_')}", **more
+    )
+
+
+@with_options(loading=LOADING | ADAPTERS)
+def serve(
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="By default, from MODEL_ID.")] = None,
+    host: Annotated[str, _option("host", "The address to listen on.", "ADDRESS")] = "127.0.0.1",
+    port: Annotated[int, _option("port", "0 takes a free one.", "N", min=0, max=65535)] = 8080,
+    api_key: Annotated[str | None, _option("api-key", "Clients must send this key.", "KEY")] = None,
+    admin_key: Annotated[str | None, _option("admin-key", "Lets its holder load and unload adapters.", "KEY")] = None,
+    no_auth: Annotated[bool, _option("no-auth", "Listen beyond loopback with no key.")] = False,
+    allow_origin: Annotated[list[str] | None, _option("allow-origin", "Let this site's pages call.", "URL")] = None,
+    max_queue: Annotated[int, _option("max-queue", "Sequences in flight before a 429.", "N", min=1)] = 512,
+    *,
+    loading: dict[str, Any],
+) -> None:
+    """Serve MODEL and its adapters to OpenAI, TGI, Inference Endpoints and SageMaker clients."""
+    from budwood.server import running
+    from budwood.server.app import make_app
+    from budwood.server.guard import Access, is_loopback
+
+    if not (name := model or environment.model_name()):
+        raise BudwoodError("Name a model, or set MODEL_ID.")
+    if "" in (key and key.strip() for key in (api_key, admin_key)):
+        raise BudwoodError("A key is empty.")
+    if api_key and api_key == admin_key:
+        raise BudwoodError("The admin key must differ from the API key, which every client holds.")
+    if not (api_key or no_auth or is_loopback(host)):
+        raise BudwoodError(f"Other machines can reach {host}. Give --api-key, or --no-auth to let anyone in.")
+    origins = tuple(origin.rstrip("/").lower() for origin in allow_origin or ())
+    if bad := [origin for origin in origins if origin != "*" and "://" not in origin]:
+        raise BudwoodError(f"--allow-origin takes an origin such as https://example.com, not {bad[0]!r}.")
+    access = Access(api_key and api_key.strip(), admin_key and admin_key.strip(), origins, not is_loopback(host))
+    with running.bind(host, port) as listener, open_model(name, loading) as loaded:
+        running.run(make_app(loaded, access, max_queue), listener)

@@ -1,0 +1,1 @@
+"""HTTP: each protocol is a translation onto `Model`."""

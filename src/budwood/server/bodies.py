@@ -1,0 +1,91 @@
+"""Request bodies: read within limits, and checked before anything else sees them."""
+
+import asyncio
+import json
+import math
+from typing import Any, TypeVar
+
+import pydantic
+from starlette.requests import Request
+
+from budwood.errors import RequestError
+from budwood.server.errors import HttpError
+from budwood.settings import MEANINGS, Settings
+
+MAX_BYTES = 2_000_000
+MAX_DEPTH = 64
+MAX_VALUES = 300_000
+READ_SECONDS = 60
+
+Shape = TypeVar("Shape", bound=pydantic.BaseModel)
+
+
+async def read_body(request: Request) -> dict[str, Any]:
+    too_large, data = HttpError(413, f"The body is larger than {MAX_BYTES} bytes."), bytearray()
+    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+        raise too_large
+    try:
+        async with asyncio.timeout(READ_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BYTES:
+                    raise too_large
+        body = json.loads(data)
+    except TimeoutError as error:
+        raise HttpError(408, f"The body did not arrive within {READ_SECONDS} seconds.") from error
+    except RecursionError as error:
+        raise RequestError(f"The body nests deeper than {MAX_DEPTH} levels.") from error
+    except ValueError as error:
+        raise HttpError(400, f"The body is not JSON: {error}.") from error
+    if not isinstance(body, dict):
+        raise RequestError("The body must be a JSON object.")
+    _check_values(body)
+    return body
+
+
+def _check_values(body: dict[str, Any]) -> None:
+    level: list[tuple[str, Any]] = [("", body)]  # each value, with the name of the field that it is in
+    count = 0
+    for depth in range(MAX_DEPTH + 1):
+        below: list[tuple[str, Any]] = []
+        for name, value in level:
+            if isinstance(value, list | dict) and (count := count + len(value)) > MAX_VALUES:
+                raise RequestError(f"The body holds more than {MAX_VALUES} values.", name or None)
+            if isinstance(value, dict):
+                below += [(name, key) for key in value]
+                names_fields = not depth or (depth == 1 and name == "parameters")
+                below += [(ascii(key)[1:-1][:60] if names_fields else name, item) for key, item in value.items()]
+            elif isinstance(value, list):
+                below += [(name, item) for item in value if type(item) is not int]
+            elif isinstance(value, float) and not math.isfinite(value):
+                raise RequestError(f"{name} must be a finite number.", name)
+            elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
+                raise RequestError(
+                    f"{name or 'A key'} holds a lone surrogate, which is not Unicode text.", name or None
+                )
+        if not (level := below):
+            return
+    raise RequestError(f"{level[0][0]} nests deeper than {MAX_DEPTH} levels.", level[0][0])
+
+
+def validate(shape: type[Shape], body: Any) -> Shape:
+    try:
+        return shape.model_validate(body, strict=True)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        field = str(first["loc"][0]) if first["loc"] else None
+        raise RequestError(f"{field}: {first['msg']}.", field) from error
+
+
+def documented(shape: type[pydantic.BaseModel], settings_in: str | None = None) -> dict[str, Any]:
+    """A route's `openapi_extra`. The generation settings are listed at the top level ("") or in the named field."""
+    schema = shape.model_json_schema()
+    if settings_in is not None:
+        settings = pydantic.TypeAdapter(Settings).json_schema()["properties"]
+        listed = {
+            name: {key: value for key, value in entry.items() if key != "default"} | {"description": MEANINGS[name]}
+            for name, entry in settings.items()
+        }
+        holder = schema["properties"][settings_in] if settings_in else schema
+        holder["properties"] = listed | holder.get("properties", {})
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

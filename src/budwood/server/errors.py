@@ -1,0 +1,50 @@
+"""Errors in each protocol's own shape."""
+
+import logging
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, UnknownAdapterError
+
+log = logging.getLogger("budwood")
+
+RETRY_SECONDS = 1
+TGI_TYPES = {401: "unauthorized", 403: "forbidden", 429: "overloaded", 500: "incomplete_generation", 503: "unhealthy"}
+OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class HttpError(RequestError):
+    def __init__(self, status: int, message: str, field: str | None = None) -> None:
+        super().__init__(message, field)
+        self.status = status
+
+
+def describe_error(error: Exception, is_openai: bool) -> tuple[int, dict[str, Any]]:
+    message, field = str(error), getattr(error, "field", None)
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, HttpError):
+        status = error.status
+    elif isinstance(error, UnknownAdapterError):
+        status, field = 404, "model"
+    elif isinstance(error, RequestError | LoadError):
+        status = 400 if is_openai else 422
+    elif isinstance(error, EngineError):
+        status = 503
+    else:
+        log.error("A request failed.", exc_info=error)
+        status, message = 500, message if isinstance(error, BudwoodError) else "The server failed. Its log says why."
+    message = message.encode(errors="backslashreplace").decode()
+    if not is_openai:
+        return status, {"error": message, "error_type": TGI_TYPES.get(status, "validation")}
+    kind = OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    code = "model_not_found" if isinstance(error, UnknownAdapterError) else None
+    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+
+def error_response(error: Exception, path: str) -> JSONResponse:
+    status, body = describe_error(error, path.startswith("/v1/"))
+    headers = {429: {"Retry-After": str(RETRY_SECONDS)}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
+    return JSONResponse(body, status, headers or getattr(error, "headers", None))

@@ -1,0 +1,52 @@
+"""Listening, and stopping."""
+
+import gc
+import logging
+import signal
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from budwood.errors import BudwoodError
+
+log = logging.getLogger("budwood")
+
+DRAIN_SECONDS = 300
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a taken port is known at once. Connections are refused until `run`."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise BudwoodError(f"Cannot listen on {host} port {port}: {error.strerror}.") from error
+    return listener
+
+
+def address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def make_server(app: ASGIApp) -> uvicorn.Server:
+    return uvicorn.Server(
+        uvicorn.Config(
+            app, log_level="warning", access_log=False, ws="none", server_header=False, proxy_headers=False,
+            timeout_keep_alive=75, timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+    )  # fmt: skip
+
+
+def run(app: ASGIApp, listener: socket.socket) -> None:
+    """Until SIGTERM or SIGINT. Requests in flight are finished first."""
+    server = make_server(app)
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again after draining
+        signal.signal(number, server.handle_exit)
+    gc.freeze()  # what loading made is never garbage, and a full collection would pause every stream
+    listener.listen()
+    log.info("Listening on %s", address(listener))
+    server.run([listener])

@@ -1,0 +1,81 @@
+"""Functions that a reply may call, in OpenAI's form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from budwood.errors import RequestError
+
+MAX_TOOLS = 128
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tools:
+    definitions: list[Any]
+    callable: dict[str, Any]  # each allowed function's schema of arguments
+    required: bool
+
+    def schema(self) -> dict[str, Any]:
+        """Of one call."""
+        places = {name: f"tool{index}" for index, name in enumerate(self.callable)}
+        calls = [
+            {
+                "type": "object",
+                "properties": {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/{place}"}},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+            for name, place in places.items()
+        ]
+        closed = {"type": "object", "additionalProperties": False}
+        moved = {place: closed | _moved(self.callable[name], f"#/$defs/{place}") for name, place in places.items()}
+        return {"anyOf": calls, "$defs": moved}
+
+    def read_calls(self, value: Any) -> list[ToolCall]:
+        """The calls in a JSON value that the model wrote. Empty unless all of it is calls."""
+        calls = []
+        for item in value if isinstance(value, list) else [value]:
+            arguments = item.get("arguments", item.get("parameters", {})) if isinstance(item, dict) else None
+            if not isinstance(arguments, dict) or str(item.get("name")) not in self.callable:
+                return []
+            calls.append(ToolCall(item["name"], arguments))
+        return calls
+
+
+def _moved(schema: Any, root: str) -> Any:
+    if isinstance(schema, list):
+        return [_moved(item, root) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    is_local = isinstance(reference := schema.get("$ref"), str) and reference.startswith("#")
+    return {
+        key: root + value[1:] if key == "$ref" and is_local else _moved(value, root) for key, value in schema.items()
+    }
+
+
+def _function(tool: Any, field: str) -> Mapping[str, Any]:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f'{field} needs the form {{"type": "function", "function": {{"name": ...}}}}.', field)
+    if not isinstance(function.get("parameters") or {}, Mapping):
+        raise RequestError("A function's parameters must be a JSON schema.", field)
+    return function
+
+
+def read_tools(tools: Any, choice: Any) -> Tools | None:
+    if tools is not None and (not isinstance(tools, list) or len(tools) > MAX_TOOLS):
+        raise RequestError(f"tools must be a list of at most {MAX_TOOLS}.", "tools")
+    functions = {f["name"]: f.get("parameters") or {} for f in (_function(tool, "tools") for tool in tools or ())}
+    if choice == "none" or (not functions and choice in (None, "auto")):
+        return None
+    if choice not in (None, "auto", "required"):
+        name = _function(choice, "tool_choice")["name"]
+        functions = {name: functions[name]} if name in functions else {}
+    if not functions:
+        raise RequestError("tool_choice asks for a function that is not in tools.", "tool_choice")
+    return Tools(tools, functions, choice not in (None, "auto"))
