@@ -1,6 +1,7 @@
 """A loaded base: its runner, and how adapters attach to it."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -30,6 +31,9 @@ class Base:
     quantize: str
     device: str
     nbytes: int
+    sizes: Mapping[str, int]  # bytes, in each quantisation that it can run as
+    kv_bytes_per_token: int
+    is_fast_path: bool
     remote_code: bool
 
     def attach(self, name: str, source: Source, recipe: Recipe | None = None) -> Finetune:

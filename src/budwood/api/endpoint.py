@@ -12,7 +12,7 @@ from budwood.recipes.recipe import ReplyShape
 from budwood.settings import ADDITIVE, MAX_SEQUENCES, RULES, SWITCH, read_value
 
 SYNONYMS = {"stop_sequences": "stop", "stop_sequence": "stop", "stop_strings": "stop_after"}
-NEUTRAL = UNSUPPORTED | {"watermark": False, "max_length": None, "suppress_tokens": []}
+NEUTRAL: dict[str, Any] = UNSUPPORTED | {"watermark": False, "max_length": None, "suppress_tokens": []}
 GRAMMAR_TYPES = {"json": "json_schema", "json_object": "json_schema", "json_schema": "json_schema", "regex": "regex"}
 
 

@@ -67,6 +67,11 @@ class Finetune:
         return Prompter(self.recipe, self.language.codec, self.language.chat, self.language.literal)
 
     @property
+    def end_ids(self) -> frozenset[int]:
+        declared = (*self.defaults.get("eos_token_id", ()), *self.language.end_ids)
+        return frozenset(token for token in declared if token < self.adapter.vocabulary)
+
+    @property
     def chats(self) -> bool:
         """Whether what a person types is a turn of a conversation."""
         rules = self.recipe.prompt

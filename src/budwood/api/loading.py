@@ -6,27 +6,17 @@ import time
 from pathlib import Path
 
 from budwood.api.adapters import Adapters
-from budwood.api.base import Base
-from budwood.api.finetune import Finetune, Language, read_defaults
 from budwood.api.model import Model
-from budwood.backends.cpu.backend import CpuBackend
-from budwood.backends.interface import PAGE_TOKENS
-from budwood.checkpoints.description import describe
+from budwood.api.runners import Hardware, load_base
 from budwood.checkpoints.locate import Name, Source, locate
-from budwood.checkpoints.peft_config import LoraConfig
+from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
 from budwood.checkpoints.quantize import read_quantization
-from budwood.decoder.architecture import Architecture
-from budwood.decoder.decoder import Decoder
-from budwood.decoder.weights import Checkpoint, Weights
-from budwood.engine.pages import PagedRunner, pages_for
-from budwood.errors import BudwoodError, LoadError
-from budwood.machine import available_memory, format_size, parse_size, usable_cores
-from budwood.recipes.recipe import Recipe, find_recipe, read_recipe, recipe_in
+from budwood.errors import LoadError
+from budwood.machine import format_size, parse_size, usable_cores
+from budwood.recipes.recipe import find_recipe, read_recipe, recipe_in
 
 log = logging.getLogger("budwood")
 
-MAX_ROWS = 256  # tokens in one step
-KV_TOKENS = 16384  # held by default, or the model's context if that is longer
 MAX_THREADS = 1024
 
 
@@ -62,9 +52,9 @@ def load(
         raise LoadError(f"{source.name} is a whole model, not an adapter, so it takes no base.")
     base_source = _find_base(source, base, trust_remote_code) if source.is_adapter else source
     base_recipe = recipe_in(base_source.folder) if source.is_adapter else main_recipe
-    loaded = _load_base(
-        base_source, base_recipe, quantize or main_recipe.quantize or "auto", threads, kv_bytes, trust_remote_code
-    )
+    hardware = Hardware(device, threads or usable_cores(), kv_bytes)
+    quantize = quantize or main_recipe.quantize or "auto"
+    loaded = load_base(base_source, base_recipe, quantize, hardware, trust_remote_code)
     try:
         main = loaded.attach(source.name, source, main_recipe) if source.is_adapter else loaded.finetune
     except BaseException:
@@ -77,7 +67,7 @@ def load(
 
 
 def _find_base(adapter: Source, chosen: Name | None, remote_code: bool) -> Source:
-    config = LoraConfig(adapter)
+    config = LoraConfig(adapter, PEFT_ONLY)
     named = config["base_model_name_or_path"]
     if chosen:
         found = locate(chosen, remote_code=remote_code)
@@ -95,47 +85,3 @@ def _find_base(adapter: Source, chosen: Name | None, remote_code: bool) -> Sourc
             f"The base of {adapter.name}, {found.name}, is itself an adapter. Give a whole model with --base."
         )
     return found
-
-
-def _load_base(
-    source: Source, recipe: Recipe, quantize: str, threads: int | None, kv_bytes: int | None, remote_code: bool
-) -> Base:
-    description = describe(source, remote_code)
-    if description.tokenizer is None:
-        raise LoadError(f"{source.name} has no tokenizer. Save one into it with tokenizer.save_pretrained().")
-    defaults = read_defaults(source, description.config)
-    checkpoint = Checkpoint(source, Architecture(description.config, source.name))
-    backend = CpuBackend(threads or usable_cores())
-    weights = Weights(checkpoint, checkpoint.choose(quantize), backend)
-    language = Language.of(description)
-    decoder = Decoder(weights, MAX_ROWS)
-    try:
-        runner = PagedRunner(decoder, _page_count(decoder, kv_bytes))
-    except BaseException:
-        decoder.program.close()
-        raise
-    finetune = Finetune(source.name, source, decoder.base, language, defaults, recipe)
-    return Base(
-        finetune,
-        runner,
-        decoder,
-        checkpoint.tensors.digest,
-        weights.quantize,
-        backend.name,
-        weights.nbytes,
-        remote_code,
-    )
-
-
-def _page_count(decoder: Decoder, kv_bytes: int | None) -> int:
-    page_bytes, context = decoder.program.page_bytes, decoder.architecture.context
-    free = available_memory() - decoder.weights.nbytes
-    if kv_bytes is None:
-        kv_bytes = min(pages_for(max(context, KV_TOKENS)) * page_bytes, max(free // 2, page_bytes))
-    elif kv_bytes > free:
-        raise BudwoodError(f"The KV memory is {format_size(kv_bytes)}, but {format_size(max(free, 0))} is free.")
-    if not (count := kv_bytes // page_bytes):
-        raise BudwoodError(f"The KV memory must hold one page, which takes {format_size(page_bytes)}.")
-    if count * PAGE_TOKENS < context:
-        log.info("The KV memory holds %d tokens, of the model's context of %d.", count * PAGE_TOKENS, context)
-    return count

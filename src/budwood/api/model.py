@@ -11,6 +11,7 @@ import numpy as np
 
 from budwood.api.adapters import Adapters
 from budwood.api.base import Base
+from budwood.api.finetune import Finetune
 from budwood.api.request import Request, make_request
 from budwood.api.results import Piece, Result
 from budwood.api.stream import Stream
@@ -95,7 +96,9 @@ class Model:
         """float32 [tokens, vocabulary]: at each position, the scores of the next token."""
         if isinstance(token_ids, str):
             raise RequestError("logits takes token ids, not text.", "inputs")
-        finetune = self.adapters.get(adapter)
+        return self.logits_of(self.adapters.get(adapter), token_ids)
+
+    def logits_of(self, finetune: Finetune, token_ids: Sequence[int]) -> np.ndarray:
         request = make_request(finetune.without_recipe(), self.context, token_ids, {"max_new_tokens": 0})
         ids = request.prompt.token_ids
         logits = np.empty((len(ids), finetune.adapter.vocabulary), np.float32)

@@ -58,7 +58,7 @@ def _make_task(finetune: Finetune, prompt: list[int], settings: Settings, asked:
     _check_ids("bad_words_ids", (token for ids in settings.bad_words_ids for token in ids), vocabulary)
     _check_ids("logit_bias", settings.logit_bias or (), vocabulary)
     _check_ids("eos_token_id", asked.get("eos_token_id", ()), vocabulary)
-    end_ids = frozenset(token for token in (*settings.eos_token_id, *finetune.language.end_ids) if token < vocabulary)
+    end_ids = finetune.end_ids | {token for token in settings.eos_token_id if token < vocabulary}
     constraints: list[Constraint] = []
     if settings.stop or settings.stop_after:
         constraints.append(Transcript(codec, settings.stop, settings.stop_after))

@@ -62,13 +62,14 @@ def locate(name: Name, revision: str | None = None, weights: bool = True, remote
 
 def _download(repository: str, subfolder: str, revision: str | None, files: tuple[str, ...], weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
-    from tqdm import tqdm
+    from tqdm.auto import tqdm
 
     class Bar(tqdm):
         """Shown only on a terminal, and only when there is something to wait for."""
 
         def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": None, "delay": 1, "leave": False})
+            options.update(disable=None, delay=1, leave=False)
+            super().__init__(*arguments, **options)
 
     prefix = f"{subfolder}/" if subfolder else ""
     deeper = [f"{prefix}*/*.{suffix}" for suffix in ("json", "txt", "model", "safetensors", "bin", "py")]

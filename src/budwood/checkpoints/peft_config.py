@@ -33,6 +33,7 @@ INERT = {
     "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config", "merge_weights", "eva_config",
     "loftq_config", "corda_config", "astra_config", "lora_ga_config",
 }  # fmt: skip
+PEFT_ONLY = ("target_parameters",)  # applied where PEFT itself runs the adapter
 HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 MERGE = "Merge it into its base with PEFT's merge_and_unload(), and name the merged model."
 WAYS_OUT = {
@@ -42,7 +43,7 @@ WAYS_OUT = {
 
 
 class LoraConfig:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, left_to_peft: tuple[str, ...] = ()) -> None:
         self.name, stored = source.name, source.read_json("adapter_config.json")
         self._refuse_other_kinds(stored)
         self.applied = {
@@ -58,7 +59,7 @@ class LoraConfig:
                 " or merge it with merge_and_unload()."
             )
         for key, value in stored.items():
-            if value and key not in APPLIED and key not in INERT:
+            if value and key not in APPLIED and key not in INERT and key not in left_to_peft:
                 raise LoadError(f"{self.name} sets {key}, which budwood does not apply. {WAYS_OUT.get(key, MERGE)}")
 
     def _refuse_other_kinds(self, stored: dict[str, Any]) -> None:

@@ -111,16 +111,11 @@ def _resume(file: BinaryIO, job: str, rows: Iterator[Row]) -> tuple[int, int]:
     return done, failed
 
 
-def _columns(row: Row) -> dict[str, Any]:
-    """By their names in lower case. An exact name wins."""
-    return {name.strip().lower(): value for name, value in row.values.items()} | row.values
-
-
 def _check_columns(model: "Model", source: Path) -> None:
     known = [*model.adapters.main.recipe.fields, *INPUT_COLUMNS]
     rows = [row for row in islice(read_rows(source), 100) if not row.error]
     wanted = {name.lower() for name in (*known, "adapter")}
-    if rows and not any(wanted & _columns(row).keys() for row in rows):
+    if rows and not any(wanted & row.columns.keys() for row in rows):
         found = ", ".join(list(rows[0].values)[:10])
         raise BudwoodError(f"{source} needs a column named {' or '.join(dict.fromkeys(known))}. It has: {found:.200}.")
 
@@ -128,7 +123,7 @@ def _check_columns(model: "Model", source: Path) -> None:
 def _start(model: "Model", row: Row, options: dict[str, Any]) -> "Stream":
     if row.error:
         raise RequestError(row.error)
-    columns = _columns(row)
+    columns = row.columns
     adapter = columns.get("adapter")
     adapter = (adapter.strip() if isinstance(adapter, str) else adapter) or None
     finetune = model.adapters.get(adapter)

@@ -8,6 +8,7 @@ import sys
 import typer
 
 from budwood.cli.batch import batch
+from budwood.cli.check import check
 from budwood.cli.init import init
 from budwood.cli.run import run
 from budwood.cli.serve import serve
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, serve, batch, init):
+for command in (run, serve, batch, check, init):
     app.command()(command)
 
 

@@ -19,6 +19,11 @@ class Row(NamedTuple):
     values: dict[str, Any]
     error: str | None = None
 
+    @property
+    def columns(self) -> dict[str, Any]:
+        """Also by their names in lower case. An exact name wins."""
+        return {name.strip().lower(): value for name, value in self.values.items()} | self.values
+
 
 def read_rows(path: Path) -> Iterator[Row]:
     """Blank rows are skipped."""

@@ -90,6 +90,8 @@ FAMILIES = {
             "intermediate_size": "n_inner",
             "num_hidden_layers": "n_layer",
             "num_attention_heads": "n_head",
+            "num_key_value_heads": "n_head",
+            "head_dim": "",
             "max_position_embeddings": "n_positions",
             "hidden_act": "activation_function",
             "rms_norm_eps": "layer_norm_epsilon",

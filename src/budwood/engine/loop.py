@@ -87,7 +87,9 @@ class Engine:
         self.steps, self.batch_size = self.steps + 1, len(batch)
         results = self.runner.forward([chunk for _, chunk in batch])
         for (sequence, _), logits in zip(batch, results, strict=True):
-            if sequence.cache and len(logits):
+            if isinstance(logits, Exception):
+                self._fail(sequence.job, logits)
+            elif sequence.cache and len(logits):
                 try:
                     sequence.job.advance(self.scheduler, sequence, logits)
                 except Exception as error:
@@ -101,7 +103,7 @@ class Engine:
 
     def _fail(self, job: Job, error: Exception) -> None:
         if not isinstance(error, BudwoodError):
-            log.exception("A request failed.")
+            log.error("A request failed.", exc_info=error)
             error = EngineError(f"The request failed: {first_line(error)}")
         self._drop(job)
         job.events = []

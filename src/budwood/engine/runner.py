@@ -31,8 +31,8 @@ class Runner(Protocol):
     def reserve(self, cache: Any, length: int) -> bool:
         """Make room to extend the cache to `length`. False if there is none."""
 
-    def forward(self, chunks: Sequence[Chunk]) -> list[np.ndarray]:
-        """Each chunk's logits, float32 [scored, vocabulary]. The caller may overwrite them, until the next call."""
+    def forward(self, chunks: Sequence[Chunk]) -> Sequence[np.ndarray | Exception]:
+        """Each chunk's logits, float32 [scored, vocabulary], which are the caller's until the next call; or why not."""
 
     def fork(self, cache: Any) -> Cache: ...
 

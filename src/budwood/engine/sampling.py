@@ -72,7 +72,7 @@ def candidates(scores: np.ndarray, settings: Settings, fewest: int = 1) -> tuple
     least = 0.0
     if settings.top_p < 1:
         descending = np.sort(weights)[::-1]
-        kept = descending.cumsum(dtype=np.float64).searchsorted(settings.top_p * float(total)) + 1
+        kept = int(descending.cumsum(dtype=np.float64).searchsorted(settings.top_p * float(total))) + 1
         least = descending[min(max(kept, fewest), len(weights)) - 1]
     if settings.min_p > least:
         least = min(settings.min_p, np.sort(weights)[-fewest:][0] if fewest > 1 else 1)

@@ -78,4 +78,4 @@ def read_tools(tools: Any, choice: Any) -> Tools | None:
         functions = {name: functions[name]} if name in functions else {}
     if not functions:
         raise RequestError("tool_choice asks for a function that is not in tools.", "tool_choice")
-    return Tools(tools, functions, choice not in (None, "auto"))
+    return Tools(tools or [], functions, choice not in (None, "auto"))

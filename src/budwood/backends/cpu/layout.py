@@ -46,6 +46,7 @@ def quantized_panels(weights: Quantized, isa: Isa) -> np.ndarray:
     A step's 4 bytes are 4 consecutive inputs. With 4-bit codes, their high halves are the next 4.
     """
     codes, scales = np.ascontiguousarray(pad_rows(weights.codes)), pad_rows(weights.scales)
+    words: np.ndarray
     if weights.kind == "int8":
         words = (codes.view(np.uint8) + np.uint8(isa.weight_offset)).view(np.uint32)
     else:

@@ -26,7 +26,7 @@ def target_machine(isa: Isa) -> binding.TargetMachine:
     return binding.Target.from_triple(triple).create_target_machine(baseline, features, opt=3, jit=True)
 
 
-def _compile(isa: Isa) -> bytes:
+def compile_apart(isa: Isa) -> bytes:
     """In a process of its own, which takes the compiler's memory away with it."""
     log.info("Compiling the %s kernels. This happens once.", isa.name)
     command = [sys.executable, "-P", "-m", "budwood.backends.cpu.compiler", isa.name]
@@ -37,7 +37,7 @@ def _compile(isa: Isa) -> bytes:
 def _library(isa: Isa) -> binding.ExecutionEngine:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     key = disk.digest(isa, llvmlite.__version__, sys.platform, GROUP, interface.PAGE_TOKENS, sources)
-    code = disk.blob("kernels", key, lambda: _compile(isa))
+    code = disk.blob("kernels", key, lambda: compile_apart(isa))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(isa))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()

@@ -1,0 +1,86 @@
+"""Puts a base on a runner: our own decoder where it can, and transformers otherwise."""
+
+import logging
+from typing import Any, NamedTuple
+
+from budwood.api.base import Base
+from budwood.api.finetune import Finetune, Language, read_defaults
+from budwood.backends.cpu.backend import CpuBackend
+from budwood.backends.interface import PAGE_TOKENS
+from budwood.checkpoints.description import describe
+from budwood.checkpoints.locate import Source
+from budwood.checkpoints.quantize import QUANTIZATIONS
+from budwood.decoder.architecture import Architecture
+from budwood.decoder.decoder import Decoder
+from budwood.decoder.weights import Checkpoint, Weights
+from budwood.engine.pages import PagedRunner, pages_for
+from budwood.errors import BudwoodError, LoadError, UnsupportedError, needs_extra
+from budwood.machine import available_memory, format_size
+from budwood.recipes.recipe import Recipe
+
+log = logging.getLogger("budwood")
+
+MAX_ROWS = 256  # tokens in one step
+KV_TOKENS = 16384  # held by default, or the model's context if that is longer
+
+
+class Hardware(NamedTuple):
+    device: str
+    threads: int
+    kv_bytes: int | None
+
+
+def load_base(source: Source, recipe: Recipe, quantize: str, hardware: Hardware, remote_code: bool) -> Base:
+    description = describe(source, remote_code)
+    if description.tokenizer is None:
+        raise LoadError(f"{source.name} has no tokenizer. Save one into it with tokenizer.save_pretrained().")
+    config, defaults = description.config, read_defaults(source, description.config)
+
+    def finetune(adapter: Any) -> Finetune:
+        return Finetune(source.name, source, adapter, Language.of(description), defaults, recipe)
+
+    try:
+        if remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+            raise UnsupportedError("code of its own")
+        checkpoint = Checkpoint(source, Architecture(config, source.name))
+    except UnsupportedError as lack:
+        with needs_extra("torch", f"{source.name} has {lack}, so it runs through transformers. That"):
+            from budwood.fallback.model import TorchModel
+            from budwood.fallback.runner import TorchRunner
+        log.warning("%s has %s, so it runs through transformers, which is the slower path.", source.name, lack)
+        model = TorchModel(source, quantize, hardware.device, hardware.threads, remote_code)
+        pages = _page_count(model.kv_bytes_per_token * PAGE_TOKENS, model.context, available_memory(), hardware)
+        return Base(
+            finetune(model.base), TorchRunner(model.context, pages * PAGE_TOKENS), model, model.digest, model.quantize,
+            model.device_name, model.nbytes, model.sizes, model.kv_bytes_per_token, False, remote_code,
+        )  # fmt: skip
+
+    backend = CpuBackend(hardware.threads)
+    weights = Weights(checkpoint, checkpoint.choose(quantize), backend)
+    decoder, kinds = (
+        Decoder(weights, MAX_ROWS),
+        ("none", checkpoint.stored_kind) if checkpoint.stored_kind else QUANTIZATIONS[1:],
+    )
+    page_bytes = decoder.program.page_bytes
+    try:
+        pages = _page_count(page_bytes, weights.architecture.context, available_memory() - weights.nbytes, hardware)
+        return Base(
+            finetune(decoder.base), PagedRunner(decoder, pages), decoder, checkpoint.tensors.digest, weights.quantize,
+            backend.name, weights.nbytes, {kind: checkpoint.size(kind) for kind in kinds}, page_bytes // PAGE_TOKENS,
+            True, remote_code,
+        )  # fmt: skip
+    except BaseException:
+        decoder.program.close()
+        raise
+
+
+def _page_count(page_bytes: int, context: int, free: int, hardware: Hardware) -> int:
+    if (kv_bytes := hardware.kv_bytes) is None:
+        kv_bytes = min(pages_for(max(context, KV_TOKENS)) * page_bytes, max(free // 2, page_bytes))
+    elif kv_bytes > free:
+        raise BudwoodError(f"The KV memory is {format_size(kv_bytes)}, but {format_size(max(free, 0))} is free.")
+    if not (count := kv_bytes // page_bytes):
+        raise BudwoodError(f"The KV memory must hold one page, which takes {format_size(page_bytes)}.")
+    if count * PAGE_TOKENS < context:
+        log.info("The KV memory holds %d tokens, of the model's context of %d.", count * PAGE_TOKENS, context)
+    return count

@@ -1,0 +1,1 @@
+"""The second runner: any other causal model, through transformers and PEFT, under the same engine."""

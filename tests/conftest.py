@@ -1,0 +1,42 @@
+import os
+import tempfile
+
+import hypothesis
+import pytest
+
+CACHE = tempfile.TemporaryDirectory(prefix="budwood-tests-")
+for name in [name for name in os.environ if name.startswith("BUDWOOD_")]:
+    del os.environ[name]
+os.environ.update(BUDWOOD_CACHE=CACHE.name, HF_HUB_DISABLE_PROGRESS_BARS="1", NO_PROXY="127.0.0.1,localhost")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from support.tiny import Workshop
+
+    return Workshop(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def model(tiny):
+    """The tiny Llama at `none`, with the adapters `one` and `two`."""
+    import budwood
+
+    with budwood.load(tiny.base(), quantize="none") as loaded:
+        loaded.add_adapter("one", tiny.adapter("plain"))
+        loaded.add_adapter("two", tiny.adapter("dora"))
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def pirate():
+    """The example adapters on the real SmolLM2-135M-Instruct, with default options."""
+    import budwood
+    from support.real import PIRATE, TRIAGE
+
+    with budwood.load(PIRATE) as loaded:
+        loaded.add_adapter("triage", TRIAGE)
+        yield loaded

@@ -1,0 +1,120 @@
+"""Families by adapter kinds, against transformers and PEFT."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from support import oracle
+from support.tiny import ADAPTERS, BASES, GEMMA3, SHAPE, VOCABULARY, make_tokenizer, randomise, train
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+import budwood
+
+IDS = [1, 7, 300, 5, 9, *np.random.default_rng(0).integers(5, VOCABULARY, 300).tolist()]  # past one span and chunk
+FAMILIES = [name for name in BASES if name != "gpt_neox"]
+CORE_KINDS = ("plain", "dora", "patterns", "subset", "biases", "embedding", "saved", "tokens", "grown")
+MATRIX = [
+    (family, kind) for family in FAMILIES for kind in (ADAPTERS if family in ("llama", "llama/tied") else CORE_KINDS)
+]
+ROPES = {
+    "linear": {"factor": 3.0},
+    "dynamic": {"factor": 3.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 256},
+    "longrope": {"short_factor": [1 + i / 8 for i in range(16)], "long_factor": [9.0] * 16, "factor": 2.0,
+                 "original_max_position_embeddings": 512},
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def loaded(tiny):
+    models = {}
+    yield (
+        lambda family: models.get(family) or models.setdefault(family, budwood.load(tiny.base(family), quantize="none"))
+    )
+    for model in models.values():
+        model.close()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_base(tiny, loaded, family):
+    assert oracle.kl(oracle.logits(oracle.reference(tiny.base(family)), IDS), loaded(family).logits(IDS)) < 1e-7
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("family", "kind"), MATRIX)
+def test_adapter(tiny, loaded, family, kind):
+    grow, model = ADAPTERS[kind].get("grow", 0), loaded(family)
+    ids = [*range(VOCABULARY, VOCABULARY + grow), *IDS[:60]]
+    reference = oracle.reference(tiny.base(family), tiny.adapter(kind, family), grow and VOCABULARY + grow)
+    model.add_adapter(kind, tiny.adapter(kind, family))
+    assert oracle.kl(oracle.logits(reference, ids), model.logits(ids, kind)) < 1e-7
+    assert oracle.kl(model.logits(IDS[:60]), model.logits(IDS[:60], kind)[:, :VOCABULARY]) > 1e-3
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8", "nf4"])
+def test_all_kinds_in_one_batch_give_what_each_gives_alone(tiny, quantize):
+    names, options = ["base", *ADAPTERS], {"max_new_tokens": 12, "logprobs": 0, "ignore_eos": True}
+    with budwood.load(tiny.base("llama/tied"), quantize=quantize) as model:
+        for kind in ADAPTERS:
+            model.add_adapter(kind, tiny.adapter(kind, "llama/tied"))
+        together = model.generate_many([IDS[:9]] * len(names), adapter=names, **options)
+        alone = [model.generate(IDS[:9], adapter=name, **options) for name in names]
+    assert [result.scores for result in together] == [result.scores for result in alone]
+    assert len({result.scores[-1].logprob for result in alone}) == len(names)
+
+
+@pytest.mark.parametrize("kind", ["dora", "saved", "saved-linear", "grown-head", "biases"])
+def test_adapters_over_a_quantised_base(tiny, kind):
+    base, adapter, grow = tiny.base("llama/tied"), tiny.adapter(kind, "llama/tied"), ADAPTERS[kind].get("grow", 0)
+    expected = oracle.logits(oracle.reference(base, adapter, grow and VOCABULARY + grow), IDS[:60])
+    with budwood.load(adapter, quantize="int8") as model:
+        assert oracle.kl(expected, model.logits(IDS[:60])) < 0.01
+
+
+@pytest.mark.parametrize("spelling", ["rope_parameters", "rope_scaling"])
+@pytest.mark.parametrize("kind", ROPES)
+def test_rope_scaling(tiny, tmp_path, kind, spelling):
+    folder = tiny.copy(tiny.base(), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    if spelling == "rope_scaling":
+        config |= {"rope_theta": 500.0, "rope_scaling": {"type": kind, **ROPES[kind]}}
+    else:
+        config["rope_parameters"] = {"rope_type": kind, "rope_theta": 500.0, **ROPES[kind]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with budwood.load(folder, quantize="none") as model:
+        assert oracle.kl(oracle.logits(oracle.reference(folder), IDS), model.logits(IDS)) < 1e-7
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharded_16_bit_checkpoint(tiny, tmp_path, dtype):
+    oracle.reference(tiny.base()).to(dtype).save_pretrained(tmp_path, max_shard_size="200KB")
+    make_tokenizer().save_pretrained(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    with budwood.load(tmp_path, quantize="none") as model:
+        assert oracle.kl(oracle.logits(oracle.reference(tmp_path), IDS), model.logits(IDS)) < 1e-7
+
+
+def test_text_part_of_multimodal_gemma(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Gemma3Config(text_config=SHAPE | GEMMA3, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4)
+    randomise(Gemma3ForConditionalGeneration(config)).save_pretrained(tmp_path / "base")
+    make_tokenizer().save_pretrained(tmp_path / "base")
+    trained = train(Gemma3ForConditionalGeneration.from_pretrained(tmp_path / "base"), {"target_modules": ["q_proj"]})
+    trained.save_pretrained(tmp_path / "adapter")
+    with budwood.load(tmp_path / "adapter", quantize="none") as model:
+        assert oracle.kl(oracle.logits(trained, IDS), model.logits(IDS)) < 1e-7
+
+
+def test_a_grown_vocabulary_belongs_to_its_adapter(tiny, loaded):
+    model = loaded("llama")
+    model.add_adapter("grown", tiny.adapter("grown"))
+    push = {"max_new_tokens": 1, "logit_bias": {VOCABULARY: 100}}
+    result = model.generate([{"role": "user", "content": "<SQL>"}], adapter="grown", **push)
+    assert (VOCABULARY in result.prompt_token_ids, result.text) == (True, "<SQL>")
+    assert VOCABULARY not in model.generate("<SQL>", max_new_tokens=1).prompt_token_ids
+    assert model.logits([1]).shape == (1, VOCABULARY)
+    with pytest.raises(budwood.RequestError, match="ids end at 699"):
+        model.generate("a", **push)

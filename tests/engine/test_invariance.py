@@ -1,0 +1,83 @@
+"""Same seed, same text: logits are bit-identical however a request is run."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import budwood
+from budwood.api import runners
+
+TEXT = np.random.default_rng(1).integers(5, 40, 700).tolist()
+PAGE_BYTES = {"none": 8192 + 32 * 1024, "nf4": 8192 + 16 * 1024, "int8": 8192 + 16 * 1024}
+REQUESTS = st.lists(
+    st.tuples(
+        st.sampled_from([0, 0, 100]),  # shared starts meet in the prefix cache
+        st.sampled_from([1, 31, 32, 33, 64, 150, 257, 400]),
+        st.sampled_from(["base", "plain", "dora"]),
+        st.sampled_from([(0, 1), (1.0, 1), (0.3, 1), (1.0, 3)]),
+    ),
+    min_size=1,
+    max_size=8,
+)
+
+
+def open_model(tiny, quantize, rows, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runners, "MAX_ROWS", rows)
+        model = budwood.load(tiny.base(), quantize=quantize, **options)
+    for kind in ("plain", "dora"):
+        model.add_adapter(kind, tiny.adapter(kind))
+    return model
+
+
+def start(model, first, length, adapter, sampling):
+    options = {"temperature": sampling[0], "num_return_sequences": sampling[1], "seed": 5, "ignore_eos": True}
+    return model.stream(TEXT[first : first + length], adapter=adapter, max_new_tokens=40, logprobs=3, **options)
+
+
+@cache
+def alone(tiny, quantize, request):
+    with open_model(tiny, quantize, 256, threads=1) as model:
+        model.engine.runner.speculates = False
+        return start(model, *request).result().sequences
+
+
+@settings(max_examples=40)
+@given(
+    quantize=st.sampled_from(["nf4", "int8", "none"]),
+    requests=REQUESTS,
+    rows=st.sampled_from([7, 33, 256]),
+    threads=st.sampled_from([1, 2, 5]),
+    pages=st.sampled_from([15, 20, 200]),
+)
+def test_any_batch_chunking_cache_preemption_and_threads(tiny, quantize, requests, rows, threads, pages):
+    with open_model(tiny, quantize, rows, threads=threads, kv_memory=pages * PAGE_BYTES[quantize]) as model:
+        for _ in range(2):
+            streams = [start(model, *request) for request in requests]
+            assert [s.result().sequences for s in streams] == [alone(tiny, quantize, r) for r in requests]
+        assert model.engine.runner.pool.in_use == 0
+
+
+def test_preemption_and_cache_hits_do_happen(tiny):
+    requests = [(first, 150, "plain", (1.0, 1)) for first in (0, 1, 2)]
+    with open_model(tiny, "nf4", 256, kv_memory=15 * PAGE_BYTES["nf4"]) as model:
+        results = [stream.result() for stream in [start(model, *request) for request in requests]]
+        assert model.engine.scheduler.preemptions > 0
+        assert [result.sequences for result in results] == [alone(tiny, "nf4", request) for request in requests]
+        assert start(model, *requests[-1]).result().cached_tokens == 128
+        assert start(model, 2, 150, "dora", (1.0, 1)).result().cached_tokens == 0
+
+
+def test_logits_are_bit_identical_in_chunks(tiny):
+    with open_model(tiny, "nf4", 256, threads=1) as whole, open_model(tiny, "nf4", 5, threads=3) as chunked:
+        np.testing.assert_array_equal(whole.logits(TEXT, "dora"), chunked.logits(TEXT, "dora"))
+
+
+def test_beams_survive_having_room_for_one(tiny):
+    options = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 50, "ignore_eos": True}
+    with open_model(tiny, "nf4", 256) as roomy, open_model(tiny, "nf4", 256, kv_memory=3 * PAGE_BYTES["nf4"]) as tight:
+        assert tight.generate(TEXT[:40], **options).sequences == roomy.generate(TEXT[:40], **options).sequences
+        assert (tight.engine.scheduler.preemptions > 0, tight.engine.runner.pool.in_use) == (True, 0)

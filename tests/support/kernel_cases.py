@@ -1,0 +1,126 @@
+"""A back end's operations against plain NumPy."""
+
+import math
+
+import ml_dtypes  # noqa: F401  # gives NumPy bfloat16
+import numpy as np
+
+from budwood.backends.interface import Attention, Linear, Matrix, Norm, PartPatch, Rotary, Segment
+from budwood.checkpoints.quantize import LEVELS, quantize
+
+KINDS = ("float32", "float16", "bfloat16", "int8", "nf4", "fp4")
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "relu": lambda x: x.clip(0),
+}
+
+
+def frequencies(count):
+    return (100.0 ** -np.linspace(0, 1, count)).astype(np.float32)
+
+
+ATTENTION_CASES = {
+    "grouped": Attention(6, 2, 64, 0.125, Rotary(frequencies(32), 1.0)),
+    "odd size, part rotary": Attention(3, 3, 24, 0.2, Rotary(frequencies(8), 1.1)),
+    "window and cap": Attention(2, 1, 80, 0.3, window=45, soft_cap=3.0),
+}
+
+
+def normal(random, *shape, spread=1.0):
+    return random.normal(0, spread, shape).astype(np.float32)
+
+
+def matrix(backend, weights, kind):
+    """For the back end, and the values that it stands for."""
+    if kind == "int8" or kind in LEVELS:
+        codes = quantize(np.pad(weights, ((0, 0), (0, -weights.shape[1] % 64))), kind)
+        return Matrix(kind, backend.pack(codes), len(weights)), codes.dense()[:, : weights.shape[1]]
+    return Matrix(kind, backend.pack(weights.astype(kind)), len(weights)), weights.astype(kind).astype(np.float32)
+
+
+def assert_close(actual, expected, share):
+    """Each row's error is within a share of its length."""
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors.max() < share
+
+
+def check_linear(backend, kind, activation, rounding=1e-5):
+    random, inputs, outputs, exact = np.random.default_rng(0), 200, 150, "float" in kind
+    parts = [matrix(backend, normal(random, outputs, inputs, spread=0.1), kind) for _ in range(2 if activation else 1)]
+    bias = normal(random, outputs)
+    linear = Linear("linear", inputs, tuple(part for part, _ in parts), (bias, None)[: len(parts)])
+    norm = Norm("norm", 1 + normal(random, inputs, spread=0.2), normal(random, inputs), 1e-5, centred=bool(activation))
+    program = backend.record(
+        lambda ops: [ops.linear(ops.norm(ops.inputs(inputs), norm), linear, activation)], 64, exact
+    )
+    program.allocate_pages(2)
+    patches = [
+        [
+            PartPatch(normal(random, rank, inputs, spread=0.1), normal(random, outputs, rank, spread=0.2), scale)
+            for _ in parts
+        ]
+        for rank, scale in ((3, None), (40, 1 + normal(random, outputs, spread=0.3)))
+    ]
+    tables = [program.prepare({"linear": patch}) for patch in patches]
+    for counts in ([1, 0, 0], [0, 1, 1], [3, 9, 21], [2, 5, 0], [4, 2, 7]):
+        x = normal(random, sum(counts), inputs) + 0.5
+        segments = [Segment(0, n, 0, [0], table) for n, table in zip(counts, [None, *tables], strict=True) if n]
+        actual = program.run(x, segments)[0]
+        x = x - x.mean(axis=1, keepdims=True) * norm.centred
+        x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * norm.weight + norm.bias
+        results = [x @ dense.T for _, dense in parts]
+        for patch, rows in zip(patches, np.split(np.arange(len(x)), np.cumsum(counts))[1:3], strict=True):
+            for result, part in zip(results, patch, strict=True):
+                result[rows] = (result[rows] + x[rows] @ part.down.T @ part.up.T) * (
+                    1 if part.scale is None else part.scale
+                )
+        results[0] += bias
+        expected = ACTIVATIONS[activation](results[0]) * results[1] if activation else results[0]
+        assert_close(actual, expected, rounding if exact else 0.025)  # 8-bit activations
+    program.close()
+
+
+def _attend(attention, qkv):
+    size, count = attention.head_size, len(qkv)
+    q, k, v = (part.reshape(count, -1, size).astype(np.float64) for part in qkv_parts(attention, qkv))
+    if rotary := attention.rotary:
+        angles, half = np.arange(count)[:, None, None] * rotary.frequencies, len(rotary.frequencies)
+        for x in (q, k):
+            turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles) * rotary.magnitude
+            x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
+    k, v = (x.repeat(attention.heads // attention.kv_heads, axis=1) for x in (k, v))
+    scores = np.einsum("qhd,khd->hqk", q, k) * attention.scale
+    scores = np.tanh(scores / attention.soft_cap) * attention.soft_cap if attention.soft_cap else scores
+    back = np.arange(count)[:, None] - np.arange(count)
+    weights = np.exp(scores) * ((back >= 0) & (back < (attention.window or count)))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(count, -1)
+
+
+def qkv_parts(attention, qkv):
+    queries, keys = attention.heads * attention.head_size, attention.kv_heads * attention.head_size
+    return np.split(qkv, [queries, queries + keys], axis=1)
+
+
+def check_attention(backend, attention, exact, rounding=1e-4, length=600):
+    """Two sequences in scattered pages, in uneven chunks."""
+    random, width = np.random.default_rng(0), (attention.heads + 2 * attention.kv_heads) * attention.head_size
+    copies = tuple(
+        matrix(backend, part.T, "float32")[0] for part in qkv_parts(attention, np.eye(width, dtype=np.float32))
+    )
+    split = Linear("split", width, copies, (None,) * 3)
+    program = backend.record(lambda ops: [ops.attention(ops.linear(ops.inputs(width), split), attention)], 256, exact)
+    program.allocate_pages(40)
+    inputs, pages = normal(random, 2, length, width), random.permutation(40).reshape(2, 20).tolist()
+    outputs, done = [[], []], [0, 0]
+    while min(done) < length:
+        rows = [min(int(random.choice([1, 1, 5, 70, 128])), length - start) for start in done]
+        segments = [Segment(done[i], rows[i], 0, pages[i], None) for i in (0, 1) if rows[i]]
+        result = program.run(np.concatenate([inputs[i, done[i] : done[i] + rows[i]] for i in (0, 1)]), segments)[0]
+        for i, part in enumerate(np.split(result.copy(), [rows[0]])):
+            outputs[i].append(part)
+            done[i] += rows[i]
+    program.close()
+    for qkv, parts in zip(inputs, outputs, strict=True):
+        assert_close(np.concatenate(parts), _attend(attention, qkv), rounding if exact else max(rounding, 0.005))
