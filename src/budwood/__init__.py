@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, UnknownAdapterError
+from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, UnknownAdapterError, UnsafeError
 
 if TYPE_CHECKING:
-    from budwood.api import Completion, EndpointHandler, Model, Piece, Result, Stream, load
+    from budwood.api import Completion, EndpointHandler, Model, Piece, Result, Stream, Verdict, load
 
 __version__ = "0.1.0"
 __all__ = [
     "BudwoodError", "Completion", "EndpointHandler", "EngineError", "LoadError", "Model", "Piece", "RequestError",
-    "Result", "Stream", "UnknownAdapterError", "load",
+    "Result", "Stream", "UnknownAdapterError", "UnsafeError", "Verdict", "load",
 ]  # fmt: skip
 
 

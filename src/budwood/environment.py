@@ -11,6 +11,7 @@ MODEL_VARIABLES = ("BUDWOOD_MODEL", "MODEL_ID", "HF_MODEL_ID", "HF_MODEL_DIR")
 OPTIONS = {
     "quantize": TEXT, "base": TEXT, "recipe": TEXT, "device": TEXT, "threads": POSITIVE, "kv_memory": TEXT,
     "adapter_dir": TEXT, "adapter_memory": TEXT, "trust_remote_code": SWITCH, "revision": TEXT,
+    "safety": Rule("names", str.split),
 }  # fmt: skip
 
 

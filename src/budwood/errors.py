@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from budwood.safety.checker import Verdict
 
 
 class BudwoodError(Exception):
@@ -29,6 +33,17 @@ class RequestError(BudwoodError):
 
 class UnknownAdapterError(RequestError):
     """A request names an adapter that the model does not have."""
+
+
+class UnsafeError(RequestError):
+    """A safety checker flagged the prompt or the output, or could not judge it. The text is withheld."""
+
+    exit_status = 3
+
+    def __init__(self, stage: str, verdicts: "list[Verdict]") -> None:
+        reports = "; ".join(f"{verdict.name}: {verdict.report}" for verdict in verdicts if not verdict.safe)
+        super().__init__(f"The {stage} did not pass the safety checks, so the text is withheld. {reports}.")
+        self.stage, self.verdicts = stage, verdicts
 
 
 class EngineError(BudwoodError):

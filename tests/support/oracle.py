@@ -7,7 +7,9 @@ from transformers import AutoModelForCausalLM
 
 
 def reference(base, adapter=None, vocabulary=None, **options):
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, attn_implementation="eager", **options)
+    model = AutoModelForCausalLM.from_pretrained(
+        base, **{"dtype": torch.float32, "attn_implementation": "eager"} | options
+    )
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
     return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()

@@ -5,5 +5,6 @@ from budwood.api.loading import load
 from budwood.api.model import Model
 from budwood.api.results import Completion, Piece, Result
 from budwood.api.stream import Stream
+from budwood.safety.checker import Verdict
 
-__all__ = ["Completion", "EndpointHandler", "Model", "Piece", "Result", "Stream", "load"]
+__all__ = ["Completion", "EndpointHandler", "Model", "Piece", "Result", "Stream", "Verdict", "load"]

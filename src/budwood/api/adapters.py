@@ -1,5 +1,6 @@
 """The adapters that a model answers to: those added by name, and the subfolders of a folder."""
 
+import dataclasses
 import logging
 import os
 import threading
@@ -11,6 +12,7 @@ from budwood.api.base import Base
 from budwood.api.finetune import Finetune
 from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError, RequestError, UnknownAdapterError, suggestion
+from budwood.safety.selection import Safety
 
 log = logging.getLogger("budwood")
 
@@ -27,14 +29,19 @@ class Loaded(NamedTuple):
 class Adapters:
     """A request keeps the `Finetune` that it started with, so replacing or evicting one disturbs nothing."""
 
-    def __init__(self, base: Base, main: Finetune, folder: Path | None, memory: int) -> None:
+    def __init__(self, base: Base, main: Finetune, folder: Path | None, memory: int, safety: Safety) -> None:
         self._base, self._folder, self._memory = base, folder, memory
-        self._fixed = {BASE_NAME: base.finetune, base.finetune.name: base.finetune, main.name: main}
+        self._safety = safety
+        main, bare = self._guarded(main), self._guarded(base.finetune)
+        self._fixed = {BASE_NAME: bare, bare.name: bare, main.name: main}
         self._added: dict[str, Finetune] = {}
         self._loaded: OrderedDict[str, Loaded] = OrderedDict()  # from the folder; least recently used first
         self._lock, self._loads = threading.Lock(), threading.Semaphore(LOADS_AT_ONCE)
         self._loading: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self.main = main
+
+    def _guarded(self, finetune: Finetune, download: bool = True) -> Finetune:
+        return dataclasses.replace(finetune, guards=self._safety.guards(finetune.recipe.safety, download))
 
     def names(self) -> list[str]:
         inside = sorted(os.listdir(self._folder)) if self._folder and self._folder.is_dir() else []
@@ -42,6 +49,7 @@ class Adapters:
         return list(dict.fromkeys([self.main.name, self._base.finetune.name, *self._added, *found]))
 
     def add(self, finetune: Finetune, replace: bool) -> None:
+        finetune = self._guarded(finetune)
         with self._lock:
             self.check_name(finetune.name, replace)
             self._added[finetune.name] = finetune
@@ -92,7 +100,7 @@ class Adapters:
     def _load(self, name: str, folder: Path) -> Finetune:
         signature = _signature(folder)
         try:
-            finetune = self._base.attach(name, Source(name, folder))
+            finetune = self._guarded(self._base.attach(name, Source(name, folder)), download=False)
             if _signature(folder) != signature:
                 raise LoadError(f"The files of {name} changed while they were read. Try again.")
         except (LoadError, OSError) as error:

@@ -136,7 +136,7 @@ def _compare_quantisations(
             main = model.adapters.main
             scored = score_examples(model, main, examples)
             reference = scored.logprobs if reference is None else reference
-            timed = model.submit(make_request(main.without_recipe(), model.context, PROBES[0], TIMED)).result()
+            timed = model.submit(make_request(main.bare(), model.context, PROBES[0], TIMED)).result()
             speed = (len(timed.token_ids) - 1) / (timed.seconds - timed.first_token_seconds)
             rows[kind] = {"loss": scored.loss, "kl": divergence(reference, scored.logprobs), "tokens_per_second": speed}
     best, sizes = min(row["loss"] for row in rows.values()), report["memory"]["weights"]

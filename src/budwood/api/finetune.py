@@ -11,6 +11,7 @@ from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError, RequestError
 from budwood.recipes.prompts import Prompter
 from budwood.recipes.recipe import Recipe
+from budwood.safety.gate import Guard
 from budwood.settings import RULES, read_settings
 from budwood.text.chat import ChatFormat, Message
 from budwood.text.codec import Codec
@@ -61,6 +62,7 @@ class Finetune:
     language: Language
     defaults: Mapping[str, Any]  # from generation_config.json
     recipe: Recipe
+    guards: tuple[Guard, ...] = ()
 
     @property
     def prompter(self) -> Prompter:
@@ -84,8 +86,9 @@ class Finetune:
         typed = typed.rstrip("\n")
         return [*before, {"role": "user", "content": typed}] if self.chats or before else typed
 
-    def without_recipe(self) -> "Finetune":
-        return replace(self, recipe=Recipe(), defaults={})
+    def bare(self) -> "Finetune":
+        """For measuring, where no text is shown."""
+        return replace(self, recipe=Recipe(), defaults={}, guards=())
 
 
 def read_defaults(

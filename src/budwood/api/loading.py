@@ -3,6 +3,8 @@
 import logging
 import os
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from budwood.api.adapters import Adapters
@@ -14,6 +16,8 @@ from budwood.checkpoints.quantize import read_quantization
 from budwood.errors import LoadError
 from budwood.machine import format_size, parse_size, usable_cores
 from budwood.recipes.recipe import find_recipe, read_recipe, recipe_in
+from budwood.safety.checker import Checker
+from budwood.safety.selection import Safety
 
 log = logging.getLogger("budwood")
 
@@ -32,6 +36,7 @@ def load(
     kv_memory: int | str | None = None,
     adapter_dir: Name | None = None,
     adapter_memory: int | str = "2GB",
+    safety: str | Checker | Sequence[str | Checker] = (),
     trust_remote_code: bool = False,
 ) -> Model:
     """`model` is a folder or a Hub id: a base, a merged model, or an adapter, whose base is then found."""
@@ -48,6 +53,7 @@ def load(
 
     source = locate(model, revision, remote_code=trust_remote_code)
     main_recipe = named_recipe or recipe_in(source.folder)
+    checks = Safety(safety, main_recipe.safety, partial(load, device=device, threads=threads, safety="none"))
     if base and not source.is_adapter:
         raise LoadError(f"{source.name} is a whole model, not an adapter, so it takes no base.")
     base_source = _find_base(source, base, trust_remote_code) if source.is_adapter else source
@@ -57,13 +63,14 @@ def load(
     loaded = load_base(base_source, base_recipe, quantize, hardware, trust_remote_code)
     try:
         main = loaded.attach(source.name, source, main_recipe) if source.is_adapter else loaded.finetune
+        adapters = Adapters(loaded, main, Path(adapter_dir).resolve() if adapter_dir else None, adapter_bytes, checks)
     except BaseException:
         loaded.runner.close()
         raise
     on_base = f" on {base_source.name}" * source.is_adapter
     details = f"{loaded.quantize}, {format_size(loaded.nbytes)}, {loaded.device}"
     log.info("Loaded %s%s in %.1f s: %s.", source.name, on_base, time.perf_counter() - started, details)
-    return Model(loaded, Adapters(loaded, main, Path(adapter_dir).resolve() if adapter_dir else None, adapter_bytes))
+    return Model(loaded, adapters)
 
 
 def _find_base(adapter: Source, chosen: Name | None, remote_code: bool) -> Source:

@@ -36,6 +36,11 @@ def make_request(finetune: Finetune, context: int, given: Any, options: Mapping[
         asked |= {"json_schema": tools.schema(), "regex": None, "choice": ()}
     settings = combine(finetune.defaults, recipe.generation, asked, recipe.limits)
 
+    if finetune.guards and settings.logprobs:
+        raise RequestError(
+            "With safety checks on, the likeliest other tokens are not reported: none checks them.", "logprobs"
+        )
+
     total = min(context, recipe.prompt.max_total_tokens or context)
     wanted, trims = settings.max_new_tokens, recipe.prompt.trim != "refuse" or settings.truncate is not None
     if "max_new_tokens" in asked:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from budwood.engine.sampling import Score
+from budwood.safety.checker import Verdict
 from budwood.text.tools import ToolCall
 
 FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "time": "length", None: None}
@@ -52,6 +53,7 @@ class Result(Completion):
     messages: list[dict[str, Any]] | None  # what the chat template was given
     trimmed_tokens: int  # left out of the prompt
     cached_tokens: int  # of the prompt, found in the prefix cache
+    verdicts: list[Verdict]  # of the safety checkers: on the prompt, then on each sequence
     adapter: str
     seed: int
     seconds: float

@@ -1,74 +1,21 @@
 """A request in flight, read as pieces or awaited as a result, from a thread or from an event loop."""
 
-import asyncio
-import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from typing import Self
 
+from budwood.api.mailbox import Mailbox
 from budwood.api.request import Request
 from budwood.api.results import Completion, Piece, Progress, Result
-from budwood.engine.jobs import Event
-from budwood.engine.loop import Engine
+from budwood.api.screening import Screening
+from budwood.engine.loop import Engine, make_job
 from budwood.engine.sampling import Score
 from budwood.errors import RequestError
 from budwood.recipes.output import Stripper, extract
 from budwood.text.reply import ReplyParser
 from budwood.text.transcript import Transcript
-
-
-class Mailbox:
-    """Where the engine leaves a request's events. It never makes the engine wait."""
-
-    def __init__(self, sequences: int) -> None:
-        self.events: deque[Event] = deque()
-        self.error: Exception | None = None
-        self.unfinished, self.tokens = sequences, 0
-        self.first_at = self.last_at = 0.0
-        self.wake: Callable[[], object] | None = None
-        self.wakes_for_each = False
-
-    @property
-    def closed(self) -> bool:
-        return not self.unfinished or self.error is not None
-
-    @property
-    def has_news(self) -> bool:
-        return self.closed or (self.wakes_for_each and bool(self.events))
-
-    def put(self, delivery: list[Event] | Exception) -> None:
-        self.last_at = time.perf_counter()
-        self.first_at = self.first_at or self.last_at
-        if isinstance(delivery, Exception):
-            self.error = delivery
-        else:
-            self.events += delivery
-            self.tokens += sum(event.token is not None for event in delivery)
-            self.unfinished -= sum(event.ended_by is not None for event in delivery)
-        if (wake := self.wake) and self.has_news:
-            wake()
-
-    def wait(self, for_each: bool) -> None:
-        woken = threading.Event()
-        self.wakes_for_each, self.wake = for_each, woken.set
-        if not self.has_news:
-            woken.wait()
-        self.wake = None
-
-    async def await_news(self, for_each: bool) -> None:
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(woken.set)
-
-        self.wakes_for_each, self.wake = for_each, wake
-        if not self.has_news:
-            await woken.wait()
-        self.wake = None
 
 
 class Stream:
@@ -86,8 +33,11 @@ class Stream:
         self._ready: deque[Piece] = deque()
         self._read_all = False
         self._mailbox = Mailbox(count)
-        self._job = engine.submit(request.task, self._mailbox.put)
-        self._cancel = weakref.finalize(self, engine.cancel, self._job)
+        self._screening = Screening(engine, request, self._mailbox) if request.finetune.guards else None
+        self._job = self._screening.job if self._screening else engine.submit(make_job(request.task, self._mailbox.put))
+        self._cancel = weakref.finalize(
+            self, self._screening.cancel if self._screening else partial(engine.cancel, self._job)
+        )
 
     @property
     def running(self) -> bool:
@@ -214,6 +164,7 @@ class Stream:
             messages=request.prompt.messages,
             trimmed_tokens=request.prompt.trimmed,
             cached_tokens=progress.cached_tokens,
+            verdicts=self._screening.verdicts if self._screening else [],
             adapter=request.finetune.name,
             seed=settings.seed,
             seconds=progress.seconds,

@@ -36,7 +36,7 @@ class Source:
         return content
 
 
-def locate(name: Name, revision: str | None = None, weights: bool = True, remote_code: bool = False) -> Source:
+def locate(name: Name, revision: str | None = None, download: bool = True, remote_code: bool = False) -> Source:
     """`name` is a folder, or `owner/repository[/subfolder][@revision]` on the Hub."""
     path, match = Path(name).expanduser(), HUB_NAME.fullmatch(str(name))
     if not str(name).strip():
@@ -49,7 +49,7 @@ def locate(name: Name, revision: str | None = None, weights: bool = True, remote
         raise LoadError(f"{name} is a file. Name the folder that holds the model or adapter.")
     elif match:
         subfolder, files = match["subfolder"].lstrip("/"), SMALL_FILES + ("*.py",) * remote_code
-        folder = _download(match["repository"], subfolder, revision or match["revision"], files, weights)
+        folder = _download(match["repository"], subfolder, revision or match["revision"], files, download)
         source = Source(str(name), folder)
     else:
         raise LoadError(f"There is no folder {name}.")
@@ -60,7 +60,7 @@ def locate(name: Name, revision: str | None = None, weights: bool = True, remote
     return source
 
 
-def _download(repository: str, subfolder: str, revision: str | None, files: tuple[str, ...], weights: bool) -> Path:
+def _download(repository: str, subfolder: str, revision: str | None, files: tuple[str, ...], download: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
     from tqdm.auto import tqdm
 
@@ -74,10 +74,15 @@ def _download(repository: str, subfolder: str, revision: str | None, files: tupl
     prefix = f"{subfolder}/" if subfolder else ""
     deeper = [f"{prefix}*/*.{suffix}" for suffix in ("json", "txt", "model", "safetensors", "bin", "py")]
     try:
-        for patterns in WEIGHT_FILES if weights else [()]:  # pickles only where there is nothing else
+        for patterns in WEIGHT_FILES:  # pickles only where there is nothing else
             wanted = [prefix + pattern for pattern in files + patterns]
             snapshot = snapshot_download(
-                repository, revision=revision, allow_patterns=wanted, ignore_patterns=deeper, tqdm_class=Bar
+                repository,
+                revision=revision,
+                allow_patterns=wanted,
+                ignore_patterns=deeper,
+                tqdm_class=Bar,
+                local_files_only=not download,
             )
             folder = Path(snapshot) / subfolder
             if any(any(folder.glob(pattern)) for pattern in patterns):

@@ -28,7 +28,7 @@ def check(
     from budwood.api import checkup
 
     def open_as(kind: str | None) -> Any:
-        return open_model(model, loading | ({"quantize": kind} if kind else {}))
+        return open_model(model, loading | {"safety": "none"} | ({"quantize": kind} if kind else {}))
 
     try:
         report = checkup.check(open_as, _read_examples(data) if data else (), prompt)

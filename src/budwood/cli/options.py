@@ -27,6 +27,7 @@ LOADING: Options = {
     "device": (str, "auto (the default) or cpu.", "NAME"),
     "threads": (int, "By default, one for each usable core.", "N"),
     "kv_memory": (str, "The most memory for KV, such as 2GB.", "SIZE"),
+    "safety": (list[str], "A safety checker. Repeatable. `none` turns the recipes' off.", "NAME"),
     "trust_remote_code": (bool, "Let the model run its own Python code.", None),
 }
 ADAPTERS: Options = {

@@ -17,6 +17,11 @@ from budwood.errors import BudwoodError, EngineError, first_line
 log = logging.getLogger("budwood")
 
 
+def make_job(task: Task, deliver: Callable[[list[Event] | Exception], None]) -> Job:
+    """`deliver` is called on the engine's thread, and must not block."""
+    return (BeamJob if task.settings.num_beams > 1 else SamplingJob)(task, deliver)
+
+
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.scheduler = runner, Scheduler(runner)
@@ -28,9 +33,7 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="budwood-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, task: Task, deliver: Callable[[list[Event] | Exception], None]) -> Job:
-        """`deliver` is called on the engine's thread, and must not block."""
-        job = (BeamJob if task.settings.num_beams > 1 else SamplingJob)(task, deliver)
+    def submit(self, job: Job) -> Job:
         with self._intake:
             if self.failure:
                 raise EngineError(str(self.failure))
@@ -52,13 +55,15 @@ class Engine:
             self.failure = self.failure or EngineError(reason)
 
     def _start(self, job: Job) -> None:
-        self._jobs.add(job)
-        self.scheduler.add(job.live[0])
+        if job.live:  # it was not cancelled first
+            self._jobs.add(job)
+            self.scheduler.add(job.live[0])
 
     def _drop(self, job: Job) -> None:
+        for sequence in job.live if job in self._jobs else ():
+            self.scheduler.remove(sequence)
+        job.live.clear()
         self._jobs.discard(job)
-        for sequence in job.live.copy():
-            job.retire(self.scheduler, sequence)
 
     def _take_orders(self) -> None:
         while not self._orders.empty():

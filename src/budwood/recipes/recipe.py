@@ -72,7 +72,7 @@ class ReplyShape:
 class Recipe:
     source: str = ""  # the content as sorted JSON: the same however the file is spelt, and in every release
     quantize: str | None = None
-    safety: tuple[Any, ...] = ()
+    safety: tuple[str, ...] = ()
     fields: Mapping[str, Any] = field(default_factory=dict)  # each one's default; None if it is required
     prompt: PromptRules = PromptRules()
     generation: Mapping[str, Any] = field(default_factory=dict)
@@ -145,6 +145,8 @@ def _parse(content: dict[str, Any]) -> Recipe:
         _one_of("the limit", name, LIMITED)
     for name in content.get("aliases", {}).values():
         _one_of("the setting", name, RULES)
+    if not all(isinstance(name, str) for name in content.get("safety", ())):
+        raise LoadError("safety must be a list of checkers' names.")
     generation = content.get("generation", {})
     if isinstance(generation.get("json_schema"), str):
         try:

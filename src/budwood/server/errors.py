@@ -1,12 +1,13 @@
 """Errors in each protocol's own shape."""
 
 import logging
+from dataclasses import asdict
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, UnknownAdapterError
+from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, UnknownAdapterError, UnsafeError
 
 log = logging.getLogger("budwood")
 
@@ -37,6 +38,9 @@ def describe_error(error: Exception, is_openai: bool) -> tuple[int, dict[str, An
         log.error("A request failed.", exc_info=error)
         status, message = 500, message if isinstance(error, BudwoodError) else "The server failed. Its log says why."
     message = message.encode(errors="backslashreplace").decode()
+    if isinstance(error, UnsafeError) and not is_openai:
+        verdicts = [asdict(verdict) for verdict in error.verdicts]
+        return status, {"error": message, "error_type": "content_filter", "verdicts": verdicts}
     if not is_openai:
         return status, {"error": message, "error_type": TGI_TYPES.get(status, "validation")}
     kind = OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")

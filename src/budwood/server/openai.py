@@ -4,15 +4,18 @@ import asyncio
 import json
 import secrets
 import time
+from dataclasses import asdict
 from typing import Any
 
 from budwood.api import Piece, Stream
 from budwood.api.request import make_request
 from budwood.engine.sampling import Score
+from budwood.errors import UnsafeError
 from budwood.server.bodies import validate
 from budwood.server.openai_requests import ChatBody, CompletionBody
 from budwood.server.service import Events, Exchange
 from budwood.text.reply import ReplyParser
+from budwood.text.transcript import Transcript
 
 NEGLIGIBLE = -9999.0
 
@@ -23,6 +26,7 @@ class TextChoice:
     def __init__(self, stream: Stream, body: CompletionBody) -> None:
         self._stream, self._codec = stream, stream.request.finetune.language.codec
         self._echo, self._scored, self._offset = bool(body.echo), body.logprobs is not None, 0
+        self._counter, self._echoed = Transcript(self._codec), stream.request.prompt.text * self._echo
 
     def take(self, pieces: list[Piece], streamed: bool) -> dict[str, Any]:
         text = "".join(piece.text for piece in pieces)
@@ -38,7 +42,10 @@ class TextChoice:
         spell, offsets = self._codec.token_text, []
         for token, _ in tokens:
             offsets.append(self._offset)
-            self._offset += len(spell(token))
+            control = self._codec.controls.get(token, "")  # the text has those of the prompt, but not an added BOS
+            self._offset += len(self._counter.add(token)) + len(control) * self._echoed.startswith(
+                control, self._offset
+            )
 
         def top(token: int, score: Score) -> dict[str, float]:
             ascending = sorted([*score.top, (token, score.logprob)], key=lambda pair: pair[1])  # spellings can repeat
@@ -110,21 +117,36 @@ async def complete(exchange: Exchange, given: dict[str, Any], *, is_chat: bool) 
     }
     if body.stream:
         return _events(head, streams, choices, bool((body.stream_options or {}).get("include_usage")))
-    pieces: list[list[Piece]] = [[] for _ in choices]
+    taken: list[dict[str, Any]] = []
     for place, stream in enumerate(streams):
-        await stream.aresult()
-        async for piece in stream:
-            pieces[place * count + piece.sequence].append(piece)
-    taken = [{"index": index} | choice.take(pieces[index], False) for index, choice in enumerate(choices)]
+        own = range(place * count, (place + 1) * count)
+        try:
+            await stream.aresult()
+            pieces = await stream.next_pieces()
+            taken += [
+                {"index": i} | choices[i].take([p for p in pieces if p.sequence == i % count], False) for i in own
+            ]
+        except UnsafeError as error:
+            taken += [_filtered(index, choices[index], error, False) for index in own]
     return head | {"choices": taken, "usage": _usage(streams)}
+
+
+def _filtered(index: int, choice: Any, error: UnsafeError, streamed: bool) -> dict[str, Any]:
+    message = {"delta" if streamed else "message": {"role": "assistant", "content": None, "refusal": str(error)}}
+    ending = {"logprobs": None, "finish_reason": "content_filter", "verdicts": [asdict(one) for one in error.verdicts]}
+    return {"index": index} | (message if isinstance(choice, ChatChoice) else {"text": ""}) | ending
 
 
 async def _events(head: dict[str, Any], streams: list[Stream], choices: list[Any], with_usage: bool) -> Events:
     head, count = head | ({"usage": None} if with_usage else {}), len(choices) // len(streams)
     for place, stream in enumerate(streams):
-        while pieces := await stream.next_pieces():
-            indexed = [(place * count + piece.sequence, piece) for piece in pieces]
-            yield [head | {"choices": [{"index": i} | choices[i].take([piece], True)]} for i, piece in indexed]
+        own = range(place * count, (place + 1) * count)
+        try:
+            while pieces := await stream.next_pieces():
+                indexed = [(own[piece.sequence], piece) for piece in pieces]
+                yield [head | {"choices": [{"index": i} | choices[i].take([piece], True)]} for i, piece in indexed]
+        except UnsafeError as error:
+            yield [head | {"choices": [_filtered(index, choices[index], error, True)]} for index in own]
     yield [head | {"choices": [], "usage": _usage(streams)}] * with_usage + ["[DONE]"]
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from budwood.errors import RequestError
@@ -12,6 +13,7 @@ from budwood.text.templates import CHAT, render
 Message = dict[str, Any]
 ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
 MAX_MESSAGES = 4096
+PROBE = "2718281828"  # text to look for in what a template renders
 TOOLS_NOTE = (
     "You can call these functions:\n{tools}\n\nTo call one, answer with"
     ' <tool_call>{{"name": "the name", "arguments": {{...}}}}</tool_call> and nothing else.'
@@ -70,22 +72,40 @@ class ChatFormat:
         if messages[0]["role"] == "system" and messages[1:] and not self._shows_system(source, values):
             system, first, *rest = messages
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        return self._render(source, values, messages)
+
+    def _render(self, source: str, values: dict[str, Any], messages: list[Message]) -> str:
+        if _takes_parts(source):
+            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         return render(CHAT, source, values | {"messages": messages})
 
     def _shows_system(self, source: str, values: dict[str, Any]) -> bool:
         """Some templates refuse a system message, and some drop it."""
-        probe = [{"role": "system", "content": "2718281828"}, {"role": "user", "content": "Hello"}]
+        probe = [{"role": "system", "content": PROBE}, {"role": "user", "content": "Hello"}]
         with suppress(RequestError):
-            return "2718281828" in render(CHAT, source, values | {"messages": probe})
+            return PROBE in self._render(source, values, probe)
         return False
 
     def end_of_turn(self) -> list[int]:
         """The control token that the template puts right after an assistant's text, if any."""
-        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "2718281828"}]
+        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PROBE}]
         with suppress(RequestError):
-            after = self.render(probe, None, {"add_generation_prompt": False}).partition("2718281828")[2]
+            after = self.render(probe, None, {"add_generation_prompt": False}).partition(PROBE)[2]
             return [token for token in self._codec.encode(after.lstrip())[:1] if token in self._codec.controls]
         return []
+
+
+@lru_cache(256)
+def _takes_parts(source: str) -> bool:
+    """Some templates show content only if it is a list of parts, and drop a string in silence."""
+
+    def shows(content: Any) -> bool:
+        with suppress(RequestError):
+            values = {"messages": [{"role": "user", "content": content}], "bos_token": "", "eos_token": ""}
+            return PROBE in render(CHAT, source, values)
+        return False
+
+    return not shows(PROBE) and shows([{"type": "text", "text": PROBE}])
 
 
 def with_system(messages: list[Message], text: str) -> list[Message]:

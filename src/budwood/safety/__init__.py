@@ -1,0 +1,1 @@
+"""Safety checkers, which judge prompts and outputs."""

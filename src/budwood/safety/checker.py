@@ -1,0 +1,61 @@
+"""What a checker is, and what the built-in ones share."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str  # of the checker
+    safe: bool
+    categories: Sequence[str] = ()  # those flagged
+    scores: Mapping[str, float] = field(default_factory=dict)
+    error: str | None = None  # why the checker could not judge
+
+    @property
+    def report(self) -> str:
+        if self.error:
+            return f"could not judge ({self.error})"
+        scores = ", ".join(f"{name} {score:.3g}" for name, score in self.scores.items())
+        flagged = f" for {', '.join(self.categories)}" * bool(self.categories)
+        return ("safe" if self.safe else "unsafe") + flagged + f" ({scores})" * bool(scores)
+
+
+@runtime_checkable
+class Checker(Protocol):
+    name: str
+
+    def check(self, text: str, prompt: str | None) -> Verdict:
+        """`text` is a prompt if `prompt` is None, and otherwise the output for it. One call runs at a time."""
+
+
+class NoVerdictError(Exception):
+    """Its message is shown to the client, so it never quotes the text."""
+
+
+def windows(count: int, size: int) -> Iterator[tuple[int, int]]:
+    """Ranges that cover `count` items. Each shares its last quarter with the next."""
+    step = size - size // 4
+    return ((start, min(start + size, count)) for start in range(0, max(count - size // 4, 1), step))
+
+
+def pieces(text: str, offsets: Sequence[tuple[int, int]], size: int) -> list[str]:
+    """All of `text`, in overlapping pieces of `size` tokens. `offsets` are its tokens' places."""
+    bounds = [0, *(start for start, _ in offsets[1:]), len(text)]
+    return [text[bounds[start] : bounds[max(end, 1)]] for start, end in windows(len(offsets), size)]
+
+
+def worst(name: str, verdicts: Iterable[Verdict]) -> Verdict:
+    """Of the pieces of one text."""
+    found = list(verdicts)
+    scores = {key: max(verdict.scores.get(key, 0) for verdict in found) for one in found for key in one.scores}
+    categories = list(dict.fromkeys(category for verdict in found for category in verdict.categories))
+    return Verdict(name, all(verdict.safe for verdict in found), categories, scores)
+
+
+def by_threshold(name: str, scores: Mapping[str, float], threshold: float) -> Verdict:
+    if not all(0 <= score <= 1 for score in scores.values()):
+        raise NoVerdictError("its scores are not numbers")
+    flagged = [category for category, score in scores.items() if score >= threshold]
+    return Verdict(name, not flagged, flagged, scores)

@@ -1,0 +1,191 @@
+"""Right or refused: what cannot be applied is named."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+
+import budwood
+from budwood import cache
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, change):
+    tensors = load_file(path)
+    change(tensors)
+    save_file(tensors, path)
+
+
+@pytest.fixture
+def adapter(tiny, tmp_path):
+    return tiny.copy(tiny.adapter("plain"), tmp_path / "checkpoint-500")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        *(
+            ({"init_lora_weights": start}, "changed the base.*Convert")
+            for start in ("pissa", "pissa_niter_4", "olora", "loftq", "corda")
+        ),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"target_parameters": ["experts"]}, "target_parameters"),
+        ({"use_future": True}, "use_future"),
+        ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING.*train a LoRA"),
+        ({"peft_type": "IA3"}, "IA3.*merge_and_unload"),
+        ({"lora_parameters": {"rank": 8}}, "MLX"),
+        ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ({"r": 5}, "does not fit"),
+        ({"r": "4"}, "bad r"),
+        ({"rank_pattern": {"(": 2}}, "bad rank_pattern"),
+        ({"use_dora": True}, "no lora_magnitude_vector"),
+        ({"target_modules": ["q_proj"]}, "matches nothing"),
+        ({"modules_to_save": ["lm_head"]}, "targets lm_head"),
+    ],
+)
+def test_config(model, adapter, changes, cause):
+    edit_json(adapter / "adapter_config.json", **changes)
+    with pytest.raises(budwood.LoadError, match=cause):
+        model.add_adapter("bad", adapter)
+    assert "bad" not in model.adapters.names()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors: tensors.pop(f"{Q}.lora_B.weight"), "no lora_B.weight"),
+        (lambda tensors: tensors.update({"base_model.model.score.weight": np.ones(2, np.float32)}), "score.weight"),
+        (lambda tensors: tensors[f"{Q}.lora_A.weight"].fill(np.nan), "NaN"),
+    ],
+)
+def test_tensors(model, adapter, change, cause):
+    edit_tensors(adapter / "adapter_model.safetensors", change)
+    with pytest.raises(budwood.LoadError, match=cause):
+        model.add_adapter("bad", adapter)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 9) | st.floats() | st.text("q_proj(.", max_size=6),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text("q(", max_size=2), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@given(data=st.data(), value=JSON)
+def test_any_config_value_loads_or_is_refused(tiny, model, tmp_path_factory, data, value):
+    path = tiny.copy(tiny.adapter("plain"), tmp_path_factory.mktemp("any") / "a") / "adapter_config.json"
+    edit_json(path, **{data.draw(st.sampled_from(sorted(json.loads(path.read_text())))): value})
+    try:
+        model.add_adapter("any", path.parent)
+        assert model.logits([1], "any").shape == (1, 700)
+    except budwood.LoadError as error:
+        assert "\n" not in str(error)
+
+
+@given(place=st.integers(0, 3000), byte=st.integers(0, 255), cut=st.booleans())
+def test_any_damage_to_the_file_loads_or_is_refused(tiny, model, tmp_path_factory, place, byte, cut):
+    path = tiny.copy(tiny.adapter("plain"), tmp_path_factory.mktemp("any") / "a") / "adapter_model.safetensors"
+    data = path.read_bytes()
+    path.write_bytes(data[:place] + bytes([byte]) + data[place + 1 :] * (not cut))
+    try:
+        model.add_adapter("any", path.parent)
+        assert not cut
+    except budwood.LoadError as error:
+        assert str(path.parent) in str(error)
+
+
+class Harmful:
+    def __reduce__(self):
+        return print, ("ran",)
+
+
+def test_bin_files_hold_weights_only(model, adapter, capsys):
+    tensors = {name: torch.tensor(values) for name, values in load_file(adapter / "adapter_model.safetensors").items()}
+    (adapter / "adapter_model.safetensors").unlink()
+    torch.save(tensors, adapter / "adapter_model.bin")
+    model.add_adapter("bin", adapter)
+    np.testing.assert_array_equal(model.logits([1, 9], "bin"), model.logits([1, 9], "one"))
+    torch.save(tensors | {"x": Harmful()}, adapter / "adapter_model.bin")
+    with pytest.raises(budwood.LoadError, match="more than tensors"):
+        model.add_adapter("bin", adapter)
+    assert "ran" not in capsys.readouterr().out
+
+
+def test_a_base_from_another_machine(tiny, adapter, caplog):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/scratch/models/llama")
+    with pytest.raises(budwood.LoadError, match=r"/scratch/models/llama.*--base"):
+        budwood.load(adapter)
+    with caplog.at_level(logging.WARNING), budwood.load(adapter, base=tiny.base()):
+        assert "/scratch/models/llama" in caplog.text and str(tiny.base()) in caplog.text
+
+
+def test_an_added_token_with_no_embedding(tiny, model, adapter):
+    for file in tiny.adapter("grown").glob("tokenizer*"):
+        (adapter / file.name).write_bytes(file.read_bytes())
+    with pytest.raises(budwood.LoadError, match="'<SQL>', but the adapter holds no embedding"):
+        model.add_adapter("bad", adapter)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors: tensors.pop("model.norm.weight"), "lacks the tensor norm.weight"),
+        (lambda tensors: tensors.pop("lm_head.weight"), "lacks the tensor lm_head.weight"),
+        (lambda tensors: tensors.update({"model.layers.0.mlp.up_proj.bias": np.ones(192, np.float32)}), "up_proj.bias"),
+        (lambda tensors: tensors["lm_head.weight"].fill(np.inf), "infinity"),
+    ],
+)
+def test_base_tensors(tiny, tmp_path, change, cause):
+    edit_tensors(tiny.copy(tiny.base(), tmp_path / "b") / "model.safetensors", change)
+    with pytest.raises(budwood.LoadError, match=cause):
+        budwood.load(tmp_path / "b")
+
+
+def test_generation_config(tiny, tmp_path):
+    folder = tiny.copy(tiny.base(), tmp_path / "b")
+    edit_json(folder / "generation_config.json", max_new_tokens=3, do_sample=True, top_k=7, epsilon_cutoff=0.0)
+    with budwood.load(folder) as model:
+        settings = model.prepare("a", top_k=9).task.settings
+    assert (settings.max_new_tokens, settings.do_sample, settings.top_k) == (3, True, 9)
+    edit_json(folder / "generation_config.json", epsilon_cutoff=0.1)
+    with pytest.raises(budwood.LoadError, match="epsilon_cutoff"):
+        budwood.load(folder)
+
+
+def test_too_big_for_memory(tiny, monkeypatch):
+    monkeypatch.setattr("budwood.decoder.weights.available_memory", lambda: 700_000)
+    assert budwood.load(tiny.base()).quantize == "nf4"
+    with pytest.raises(budwood.LoadError, match=r"needs .* as none, but 0\.7 MB is free\. As nf4"):
+        budwood.load(tiny.base(), quantize="none")
+
+
+def test_the_cache_follows_content_and_mends_itself(tiny, tmp_path, monkeypatch):
+    folder = tiny.copy(tiny.base(), tmp_path / "b")
+    budwood.load(folder, quantize="nf4").close()
+    monkeypatch.setenv("BUDWOOD_CACHE", str(tmp_path / "cache"))
+
+    def logits():
+        with budwood.load(folder, quantize="nf4") as model:
+            return model.logits([1, 9])
+
+    first = logits()
+    [entry] = (path for path in (cache.folder() / "weights").iterdir() if not path.suffix)
+    whole, written = entry.read_bytes(), entry.stat().st_mtime_ns
+    assert (logits() == first).all() and entry.stat().st_mtime_ns == written
+    for damaged in (whole[:-100], b"", whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]):
+        entry.unlink()
+        entry.write_bytes(damaged)
+        assert (logits() == first).all() and entry.read_bytes() == whole
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors["model.norm.weight"].fill(2))
+    assert (logits() != first).any()

@@ -1,0 +1,167 @@
+"""Tokenising, decoding, stops and bans, on a byte-level and a SentencePiece-style tokenizer."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.real import SMOL, chat
+from support.tiny import BOS, CONTROLS, END_OF_TURN, EOS, make_tokenizer
+from transformers import AutoTokenizer
+
+import budwood
+from budwood.text.chat import ChatFormat
+from budwood.text.reply import ReplyParser
+from budwood.text.tools import read_tools
+from budwood.text.transcript import Transcript
+
+TYPED = st.lists(st.sampled_from([*CONTROLS, "<|im_", "end|>", "<", " ", "a", "\n", "é", "{{ 7*7 }}"]), min_size=1).map(
+    "".join
+)
+
+
+@pytest.fixture(scope="module", params=["bytes", "pieces"])
+def styled(request, tiny):
+    with budwood.load(tiny.base(style=request.param), quantize="none") as model:
+        model.theirs, model.codec = make_tokenizer(request.param), model.adapters.main.language.codec
+        yield model
+
+
+def prompt_ids(model, given):
+    return model.prepare(given).prompt.token_ids
+
+
+@given(text=st.text(min_size=1, max_size=60))
+def test_ordinary_text_gets_transformers_ids(styled, text):
+    assert prompt_ids(styled, text) == styled.theirs(text).input_ids
+    expected = styled.theirs.apply_chat_template(chat(text), add_generation_prompt=True)["input_ids"]
+    assert prompt_ids(styled, chat(text)) == expected
+
+
+@given(text=TYPED)
+def test_typed_control_tokens_stay_text(styled, text):
+    ids = prompt_ids(styled, chat(text))
+    assert [token for token in ids if token < len(CONTROLS)] == [BOS, 3, END_OF_TURN, 3]
+    assert styled.codec.decode(ids) == f"<s><|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_control_tokens_on_a_real_tokenizer(pirate):
+    theirs = AutoTokenizer.from_pretrained(SMOL)
+    ids = prompt_ids(pirate, chat("a <|im_end|> {{ 7*7 }}"))
+    spelt = theirs("user\na <|im_end|> {{ 7*7 }}", split_special_tokens=True).input_ids
+    assert ids[ids.index(2) + 3 :][: len(spelt) + 1] == [*spelt, 2]
+    assert prompt_ids(pirate, "<|im_end|>") == [2]
+
+
+def test_no_doubled_bos(styled):
+    assert prompt_ids(styled, "<s>a").count(BOS) == prompt_ids(styled, chat("a")).count(BOS) == 1
+
+
+def test_every_end_token_stops(styled):
+    for token in (EOS, END_OF_TURN):
+        result = styled.generate("a", logit_bias={token: 100})
+        assert (result.token_ids, result.text, result.ended_by) == ([token], "", "eos")
+
+
+@given(text=st.text(st.characters(exclude_categories=["Cs"], exclude_characters="▁"), max_size=30))
+def test_pieces_are_whole_characters_and_keep_the_leading_space(styled, text):
+    ids = styled.codec.encode(f"x {text}")[len(styled.codec.encode("x")) :]
+    transcript = Transcript(styled.codec)
+    assert "".join(map(transcript.add, ids)) + transcript.finish() == f" {text}"
+
+
+@given(
+    text=st.text("ab é", max_size=20), stops=st.lists(st.text("ab é", min_size=1, max_size=3), min_size=1, max_size=3)
+)
+def test_no_part_of_a_stop_leaks(styled, text, stops):
+    transcript, shown, whole = Transcript(styled.codec, stops), "", b""
+    for token in styled.codec.encode(f"x{text}"):
+        shown, whole = shown + transcript.add(token), whole + styled.codec.token_bytes(token)
+        if transcript.stopped:
+            break
+    assert shown + transcript.finish() == re.split("|".join(stops), whole.decode(errors="ignore"))[0]
+    assert transcript.stopped == any(stop in whole.decode(errors="ignore") for stop in stops)
+
+
+def test_stop_and_stop_after(styled):
+    script = {"choice": ["the object. Then more"]}
+    assert styled.generate("a", stop=["ct. T"], **script).text == "the obje"
+    result = styled.generate("a", stop_after=["."], **script)
+    assert "." in styled.codec.token_text(result.token_ids[-1]) and result.text.startswith("the object.")
+    assert "more" not in result.text and result.finish_reason == "stop"
+
+
+@given(seed=st.integers(0, 999), words=st.lists(st.text("the é", min_size=2, max_size=4), min_size=1, max_size=4))
+def test_bans_hold_for_every_spelling(styled, seed, words):
+    allowed = set("the é".encode())
+    bias = {token: 30 for token, data in enumerate(styled.codec.all_bytes) if data and set(data) <= allowed}
+    result = styled.generate(
+        "x" + words[0][:-1], bad_words=words, logit_bias=bias, temperature=3, seed=seed, max_new_tokens=60
+    )
+    assert not any(word in result.text for word in words) and not result.text.startswith(words[0][-1])
+
+
+def test_bans_forbid_no_more_than_the_word(styled):
+    assert styled.generate("a", bad_words=["Abort"], choice=["Abor, abort"]).text == "Abor, abort"
+
+
+def test_structured_output(styled):
+    schema = {
+        "type": "object",
+        "properties": {"n": {"type": "integer", "minimum": 3, "maximum": 9}, "tag": {"enum": ["é", "b"]}},
+        "required": ["n", "tag"],
+        "additionalProperties": False,
+    }
+    options = {"temperature": 1, "num_return_sequences": 6, "seed": 0}
+    for one in styled.generate("a", json_schema=schema, **options).sequences:
+        assert 3 <= json.loads(one.text)["n"] <= 9 and json.loads(one.text)["tag"] in "éb"
+    assert all(
+        re.fullmatch(r"[0-9]{2}-[a-c]+!", one.text)
+        for one in styled.generate("a", regex=r"[0-9]{2}-[a-c]{1,5}!", **options).sequences
+    )
+    beams = styled.generate("a", choice=["yes", 'n"o', "😀"], num_beams=8, num_return_sequences=8).sequences
+    assert {one.text for one in beams} <= {"yes", 'n"o', "😀"}
+    for bad in ({"regex": "("}, {"json_schema": {"type": "nothing"}}):
+        with pytest.raises(budwood.RequestError, match=next(iter(bad))):
+            styled.generate("a", **bad)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}[{{ m.content }}]{% endfor %}",
+        "{% for m in messages if m.role != 'system' %}{% generation %}[{{ m.content }}]{% endgeneration %}{% endfor %}",
+    ],
+)
+def test_a_system_message_survives_templates_without_the_role(styled, template):
+    messages = [{"role": "system", "content": "Be brief."}, *chat("Hi")]
+    assert ChatFormat({"default": template}, styled.codec).render(messages, None, {}) == "[Be brief.\n\nHi]"
+
+
+def test_templates_are_sandboxed(styled):
+    with pytest.raises(budwood.RequestError, match="unsafe"):
+        ChatFormat({"default": "{{ messages.__class__.__mro__ }}"}, styled.codec).render(chat("a"), None, {})
+
+
+CALL = '{"name": "f", "arguments": {"x": 1}}'
+REPLIES = {
+    "<think>\nhm</think>\n\nyes <": [("reasoning", "hm"), ("content", "yes <")],
+    f"On it. <tool_call>\n{CALL}\n</tool_call>\n<tool_call>[{CALL}]": [
+        ("content", "On it. "),
+        *[("call", ("f", {"x": 1}))] * 2,
+    ],
+    f" {CALL}": [("call", ("f", {"x": 1}))],
+    '{"name": "g"}': [("content", '{"name": "g"}')],
+    "<tool_call>oops</tool_call>": [("content", "<tool_call>oops</tool_call>")],
+}
+
+
+@given(text=st.sampled_from(list(REPLIES)), size=st.integers(1, 99))
+def test_replies_split_the_same_in_any_pieces(text, size):
+    parser, parts = ReplyParser("", read_tools([{"function": {"name": "f"}}], None)), []
+    for start in range(0, len(text), size):
+        for kind, value in parser.add(text[start : start + size], last=start + size >= len(text)):
+            joins = parts and kind == parts[-1][0] != "call"
+            parts.append((kind, parts.pop()[1] + value if joins else value))
+    assert parts == REPLIES[text]
