@@ -99,7 +99,8 @@ class Model:
         return self.logits_of(self.adapters.get(adapter), token_ids)
 
     def logits_of(self, finetune: Finetune, token_ids: Sequence[int]) -> np.ndarray:
-        request = make_request(finetune.bare(), self.context, token_ids, {"max_new_tokens": 0})
+        finetune = finetune.bare()
+        request = make_request(finetune, self.context, token_ids, {"max_new_tokens": 0})
         ids = request.prompt.token_ids
         logits = np.empty((len(ids), finetune.adapter.vocabulary), np.float32)
         task = Task(ids, finetune.adapter, Settings(max_new_tokens=0), prompt_logits=logits)

@@ -10,6 +10,7 @@ from budwood.errors import LoadError
 from budwood.safety.checker import NoVerdictError, Verdict, by_threshold, pieces, worst
 
 WINDOW = 512  # tokens, or the model's own limit if that is lower
+TOPIC_WINDOW = 128  # in a longer piece, the main topic drowns out a short passage on another
 ROOM = 48  # of those, for special tokens and a question or hypothesis
 HARMLESS = ("safe", "ok", "neutral", "normal", "benign", "clean", "nothate", "nontoxic", "nottoxic", "sfw", "none")
 
@@ -64,6 +65,7 @@ class Topics(_Local):
 
     def __init__(self, folder: Path, topics: list[str], threshold: float) -> None:
         super().__init__("topics", folder, transformers.AutoModelForSequenceClassification)
+        self._window = min(self._window, TOPIC_WINDOW)
         labels = {label.lower(): index for index, label in self._model.config.id2label.items()}
         opposite = labels.get("contradiction", labels.get("not_entailment"))
         if "entailment" not in labels or opposite is None or not topics:

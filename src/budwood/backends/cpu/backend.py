@@ -23,7 +23,7 @@ PAGE_GAP = 8192  # page sizes are multiples of a large power of two; without a g
 
 class CpuProgram:
     def __init__(self, plan: Recorder, outputs: list[Buffer], threads: int) -> None:
-        self._plan, self._outputs = plan, outputs
+        self.plan, self._outputs = plan, outputs
         self._base = Table.of_base(plan.sites, plan.slot_count, plan.isa, plan.float_type)
         self._slots = {site.name: slot for site, slot in plan.sites.items()}
         self._pool = Pool(plan.isa, plan.steps, threads, plan.scratch_bytes)
@@ -34,7 +34,7 @@ class CpuProgram:
         with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not every kernel
             memory.madvise(mmap.MADV_HUGEPAGE)
         self._pages: np.ndarray = np.ndarray((count, self.page_bytes), np.uint8, memory)
-        self._plan.sequences.set(kv=self._pages, page_bytes=self.page_bytes)
+        self.plan.sequences.set(kv=self._pages, page_bytes=self.page_bytes)
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
@@ -43,7 +43,7 @@ class CpuProgram:
         return self._base.patched(patch, self._slots)
 
     def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> list[np.ndarray]:
-        plan = self._plan
+        plan = self.plan
         plan.input.values[: len(inputs), : plan.input.width] = inputs
         rows, scored, end = [], [], 0
         sources: list[int] = []
