@@ -37,7 +37,7 @@ def budwood(given, base, names, *options):
 
 def llama_cpp(given, base, names, kind, *options):
     command = [peer_setup.llama_cpp(given.avx2) / "llama-server", "-m", peer_setup.gguf(base, kind), *options]
-    command += ["-t", usable_cores(), "-np", 16, "-c", 20480, "--cache-ram", 0]
+    command += ["-t", usable_cores(), "-np", 16, "-c", 24576, "--cache-ram", 0]
     if given.adapters:
         command += ["--lora", ",".join(map(str, peer_setup.gguf_adapters(base))), "--lora-init-without-apply"]
 
@@ -50,7 +50,12 @@ def llama_cpp(given, base, names, kind, *options):
 def _in_process(given, python, peer, arguments, names):
     environment = os.environ | ({"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"} if given.avx2 else {})
     order = json.dumps([peer, arguments, names, given.runs], default=str)
-    done = subprocess.run([python, "-m", "benchmarks.peers_in_process", "time", order], stdout=subprocess.PIPE, check=True, env=environment)
+    done = subprocess.run(
+        [python, "-m", "benchmarks.peers_in_process", "time", order],
+        stdout=subprocess.PIPE,
+        check=True,
+        env=environment,
+    )
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -96,13 +101,26 @@ def table(results):
     def cell(value, form):
         return "" if value is None else format(value, form)
 
-    head = ["Tokens/s", *(f"`{name}`" for name in STANDARD), "KL", "Peak GB", "Start s", "First token ms", "Per token ms"]
+    head = [
+        "Tokens/s",
+        *(f"`{name}`" for name in STANDARD),
+        "KL",
+        "Peak GB",
+        "Start s",
+        "First token ms",
+        "Per token ms",
+    ]
     lines = [head, ["-"] * len(head)]
     for engine, row in results.items():
-        rates, solo = [cell(row["workloads"].get(name, {}).get("rate"), ".1f") for name in STANDARD], row["workloads"]["solo"]
+        rates, solo = (
+            [cell(row["workloads"].get(name, {}).get("rate"), ".1f") for name in STANDARD],
+            row["workloads"]["solo"],
+        )
         others = [cell(row["kl"], ".4f"), f"{row['peak_bytes'] / 1e9:.2f}", f"{row['start_seconds']:.1f}"]
         lines.append([engine, *rates, *others, cell(solo["first_token_ms"], ".0f"), cell(solo["per_token_ms"], ".1f")])
-    ratios = [f"**{results['budwood']['workloads'][name]['rate'] / fastest_peer(results, name):.2f}**" for name in STANDARD]
+    ratios = [
+        f"**{results['budwood']['workloads'][name]['rate'] / fastest_peer(results, name):.2f}**" for name in STANDARD
+    ]
     lines.append(["**Times the fastest peer**", *ratios, *[""] * 5])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -122,8 +140,14 @@ def main():
         name, results = f"{size}-{given.quantize}{'-bare' * (not given.adapters)}{'-avx2' * given.avx2}", {}
         for engine, measurements, kl in contenders(given, fixtures.MODELS[size]):
             if not any(word in engine for word in given.skip):
-                results[engine] = _medians([measure() for measure in measurements]) | {"kl": kl() if kl and given.kl else None}
-                print(engine, {key: round(row["rate"], 1) for key, row in results[engine]["workloads"].items()}, file=sys.stderr)
+                results[engine] = _medians([measure() for measure in measurements]) | {
+                    "kl": kl() if kl and given.kl else None
+                }
+                print(
+                    engine,
+                    {key: round(row["rate"], 1) for key, row in results[engine]["workloads"].items()},
+                    file=sys.stderr,
+                )
         (RESULTS / f"{name}.json").write_text(json.dumps(results))
         print(f"\n{name}\n\n{table(results)}", flush=True)
     if {"360M", "1.7B"} <= set(given.sizes) and name.endswith("nf4"):

@@ -45,7 +45,9 @@ def limits():
     blocks = [np.ones(2**30 // cores, np.uint8) for _ in range(cores)]
 
     def best_rate(name, count):
-        function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(engine.get_function_address(f"budwood_{name}"))
+        function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(
+            engine.get_function_address(f"budwood_{name}")
+        )
         times = []
         with ThreadPoolExecutor(cores) as pool:
             for _ in range(15):

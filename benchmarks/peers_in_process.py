@@ -48,7 +48,12 @@ def transformers(base, adapters):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer, model = AutoTokenizer.from_pretrained(base), AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(base),
+        AutoModelForCausalLM.from_pretrained(
+            base, dtype=torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+        ),
+    )
     model = PeftModel.from_pretrained(model, f"{adapters}/a0") if adapters else model
 
     def generate(load, adapter, prompts):

@@ -39,7 +39,14 @@ def milliseconds(work, seconds=0.4):
 def part_of(step, index, count):
     if index >= count - 2:  # with its adapters' step
         return "head"
-    return {"linear": "matmul", "activated_linear": "matmul", "shrink": "matmul", "store": "attention", "attend": "attention"}.get(step.kernel, "norms")
+    return {
+        "linear": "matmul",
+        "activated_linear": "matmul",
+        "shrink": "matmul",
+        "store": "attention",
+        "attend": "attention",
+        "attend_apart": "attention",
+    }.get(step.kernel, "norms")
 
 
 def profile(model, sequences, rows, context, adapters):
@@ -50,7 +57,9 @@ def profile(model, sequences, rows, context, adapters):
 
     def runs(name):
         chosen = [model.adapters.get(name(index)).adapter for index in range(sequences)]
-        return [Run([9] * rows, context, min(rows, 8), range(i * pages, (i + 1) * pages), a) for i, a in enumerate(chosen)]
+        return [
+            Run([9] * rows, context, min(rows, 8), range(i * pages, (i + 1) * pages), a) for i, a in enumerate(chosen)
+        ]
 
     def time_part(name):
         steps = [step for i, step in enumerate(plan.steps) if name in (None, part_of(step, i, len(plan.steps)))]
@@ -80,7 +89,9 @@ def profile(model, sequences, rows, context, adapters):
         "adapters": (own * adapters, 4 * own / 2 * count),
     }
     floors = {name: 1000 * max(size / bandwidth, work / peak) for name, (size, work) in least.items()}
-    return [f"{elapsed:.2f}" + (f" ({floors[name]:.2f})" if name in floors else "") for name, elapsed in times.items()], times
+    return [
+        f"{elapsed:.2f}" + (f" ({floors[name]:.2f})" if name in floors else "") for name, elapsed in times.items()
+    ], times
 
 
 def main():

@@ -50,7 +50,7 @@ def running(*command, env=None):
                 sys.exit(f"{command} did not start.")
             yield Running(port, process.pid, time.perf_counter() - started)
         finally:
-            process.terminate()
+            process.kill()
 
 
 def budwood(*arguments, env=None):

@@ -11,7 +11,9 @@ from typing import NamedTuple
 from benchmarks.servers import request
 
 MANUAL = [word for word in " ".join(dict.fromkeys(topics.values())).split() if any(map(str.isalpha, word))]
-PROOFREAD = "<|im_start|>user\nFix the spelling in this text and repeat it in full:\n\n{}<|im_end|>\n<|im_start|>assistant\n"
+PROOFREAD = (
+    "<|im_start|>user\nFix the spelling in this text and repeat it in full:\n\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
 SAMPLED = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
 
 
@@ -27,7 +29,9 @@ class Workload(NamedTuple):
         """(adapter number, text) pairs. No two runs or workloads share a passage."""
         chance = random.Random(f"{self[:4]} {run}")
         starts = chance.sample(range(len(MANUAL) - self.words), max(self.clients, 3))
-        return [(i % self.adapters, self.form.format(" ".join(MANUAL[at : at + self.words]))) for i, at in enumerate(starts)]
+        return [
+            (i % self.adapters, self.form.format(" ".join(MANUAL[at : at + self.words]))) for i, at in enumerate(starts)
+        ]
 
 
 STANDARD = {
@@ -69,9 +73,16 @@ def over_http(port, choose=lambda number: {"model": f"a{number}"}):
     """`choose` gives the fields that pick an adapter."""
 
     def ask(load, adapter, prompt):
-        body = {"prompt": prompt, "max_tokens": load.new_tokens, "stream": True, "stream_options": {"include_usage": True}}
+        body = {
+            "prompt": prompt,
+            "max_tokens": load.new_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         started, first = time.perf_counter(), None
         with request(port, "/v1/completions", body | load.sampling | choose(adapter)) as response:
+            if response.status != 200:
+                raise RuntimeError(response.read())
             for line in response:
                 if line.startswith(b"data: {"):
                     first, last = first or time.perf_counter() - started, line

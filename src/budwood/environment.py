@@ -10,7 +10,7 @@ TEXT = Rule("text", str)
 MODEL_VARIABLES = ("BUDWOOD_MODEL", "MODEL_ID", "HF_MODEL_ID", "HF_MODEL_DIR")
 OPTIONS = {
     "quantize": TEXT, "base": TEXT, "recipe": TEXT, "device": TEXT, "threads": POSITIVE, "kv_memory": TEXT,
-    "adapter_dir": TEXT, "adapter_memory": TEXT, "trust_remote_code": SWITCH, "revision": TEXT,
+    "adapter_dir": TEXT, "adapter_memory": TEXT, "trust_remote_code": SWITCH, "revision": TEXT, "speculate": SWITCH,
     "safety": Rule("names", str.split),
 }  # fmt: skip
 
@@ -31,6 +31,6 @@ def load_options() -> dict[str, Any]:
     four, eight = _read("LOAD_IN_4BIT", SWITCH), _read("LOAD_IN_8BIT", SWITCH)
     if four and eight:
         raise BudwoodError("LOAD_IN_4BIT and LOAD_IN_8BIT are both set. Choose one.")
-    others = {"quantize": "nf4" if four else "int8" if eight else None}
-    options = {name: _read(f"BUDWOOD_{name.upper()}", rule) or others.get(name) for name, rule in OPTIONS.items()}
+    options = {name: _read(f"BUDWOOD_{name.upper()}", rule) for name, rule in OPTIONS.items()}
+    options["quantize"] = options["quantize"] or ("nf4" if four else "int8" if eight else None)
     return {name: value for name, value in options.items() if value is not None}

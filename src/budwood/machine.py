@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -34,9 +35,13 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *(max(0, size - used) for size in limit)])
 
 
-def reserve_memory(size: int) -> mmap.mmap:
-    """Zeroed, page-aligned memory that the system hands over only as it is touched."""
-    return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def reserve_memory(size: int, huge_from: int | None = None) -> mmap.mmap:
+    """Zeroed, page-aligned memory that the system hands over as it is touched: from `huge_from` on, in huge pages."""
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge_from is not None:
+        with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+            memory.madvise(mmap.MADV_HUGEPAGE, huge_from)
+    return memory
 
 
 def parse_size(size: int | str) -> int:

@@ -46,7 +46,7 @@ def test_draws_follow_the_probabilities():
     shares = np.array([0.5, 0.0, 0.3, 0.2])
     with np.errstate(divide="ignore"):
         scores = np.log(shares).astype(np.float32)
-    tokens = [draw(scores, Settings(top_k=0), random_bits(1, 0, position)) for position in range(20000)]
+    tokens = [draw(scores, Settings(top_k=0), random_bits(1, 0, position))[0] for position in range(20000)]
     np.testing.assert_allclose(np.bincount(tokens) / len(tokens), shares, atol=0.01)
     assert 1 not in tokens
 

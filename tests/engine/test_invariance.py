@@ -40,8 +40,7 @@ def start(model, first, length, adapter, sampling):
 
 @cache
 def alone(tiny, quantize, request):
-    with open_model(tiny, quantize, 256, threads=1) as model:
-        model.engine.runner.speculates = False
+    with open_model(tiny, quantize, 256, threads=1, speculate=False) as model:
         return start(model, *request).result().sequences
 
 

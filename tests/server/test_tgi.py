@@ -70,7 +70,10 @@ def test_errors(client, options, cause):
 
 def test_other_routes(server):
     assert [server.call(path).status for path in ("/", "/health", "/ping", "/docs")] == [200] * 4
-    assert InferenceClient(provider="hf-inference", api_key="none").get_endpoint_info(model=server.url)["max_total_tokens"] == 1024
+    assert (
+        InferenceClient(provider="hf-inference", api_key="none").get_endpoint_info(model=server.url)["max_total_tokens"]
+        == 1024
+    )
     assert server.call("/tokenize", {"inputs": "a"}).json[1] == {"id": 69, "text": "a", "start": 0, "stop": 1}
     body = {"inputs": "a", "parameters": {"max_new_tokens": 2}}
     assert server.call("/invocations", body).json == server.call("/predict", body).json == server.call("/", body).json

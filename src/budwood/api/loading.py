@@ -37,6 +37,7 @@ def load(
     adapter_dir: Name | None = None,
     adapter_memory: int | str = "2GB",
     safety: str | Checker | Sequence[str | Checker] = (),
+    speculate: bool = True,
     trust_remote_code: bool = False,
 ) -> Model:
     """`model` is a folder or a Hub id: a base, a merged model, or an adapter, whose base is then found."""
@@ -70,7 +71,7 @@ def load(
     on_base = f" on {base_source.name}" * source.is_adapter
     details = f"{loaded.quantize}, {format_size(loaded.nbytes)}, {loaded.device}"
     log.info("Loaded %s%s in %.1f s: %s.", source.name, on_base, time.perf_counter() - started, details)
-    return Model(loaded, adapters)
+    return Model(loaded, adapters, speculate)
 
 
 def _find_base(adapter: Source, chosen: Name | None, remote_code: bool) -> Source:

@@ -30,8 +30,8 @@ IN_FLIGHT = 2 * MAX_RUNNING  # of a long list of inputs
 class Model:
     """Made by `budwood.load`. Safe to call from many threads; all their requests share batches."""
 
-    def __init__(self, base: Base, adapters: Adapters) -> None:
-        self.base, self.adapters, self.engine = base, adapters, Engine(base.runner)
+    def __init__(self, base: Base, adapters: Adapters, speculate: bool) -> None:
+        self.base, self.adapters, self.engine = base, adapters, Engine(base.runner, speculate)
         self.name, self.quantize, self.context = adapters.main.name, base.quantize, base.runner.context
         self._close = weakref.finalize(self, self.engine.close)
 

@@ -28,6 +28,7 @@ LOADING: Options = {
     "threads": (int, "By default, one for each usable core.", "N"),
     "kv_memory": (str, "The most memory for KV, such as 2GB.", "SIZE"),
     "safety": (list[str], "A safety checker. Repeatable. `none` turns the recipes' off.", "NAME"),
+    "speculate": (bool, "Guess tokens ahead, which changes only the speed. On by default.", None),
     "trust_remote_code": (bool, "Let the model run its own Python code.", None),
 }
 ADAPTERS: Options = {

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -46,20 +48,25 @@ class Decoder:
         order = sorted(range(len(runs)), key=lambda index: runs[index].adapter.digest)  # an adapter's rows adjoin
         ordered = [runs[index] for index in order]
         segments = [Segment(run.start, len(run.tokens), run.scored, run.pages, run.adapter.patched) for run in ordered]
-        logits, hidden = self.program.run(np.concatenate([self._embed(run) for run in ordered]), segments)
+        logits, hidden = self.program.run(
+            np.concatenate([self._embed(list(same)) for _, same in groupby(ordered, attrgetter("adapter"))]), segments
+        )
         results, end = {}, 0
         for index, run in zip(order, ordered, strict=True):
             rows = slice(end, end := end + run.scored)
             results[index] = self._finish(logits[rows], hidden[rows], run.adapter)
         return [results[index] for index in range(len(runs))]
 
-    def _embed(self, run: Run) -> np.ndarray:
-        family, tables = self.architecture.family, run.adapter.embeddings
-        rows = tables[family.embedding].look_up(np.asarray(run.tokens))
+    def _embed(self, runs: list[Run]) -> np.ndarray:
+        """The runs share an adapter."""
+        family, tables = self.architecture.family, runs[0].adapter.embeddings
+        rows = tables[family.embedding].look_up(np.array([token for run in runs for token in run.tokens]))
         if family.scales_embedding:
             rows *= np.float32(self.architecture.embedding_scale)
         if family.positions:
-            rows += tables[family.positions].look_up(np.arange(run.start, run.start + len(rows)))
+            rows += tables[family.positions].look_up(
+                np.concatenate([run.start + np.arange(len(run.tokens)) for run in runs])
+            )
         return rows
 
     def _finish(self, logits: np.ndarray, hidden: np.ndarray, adapter: Adapter) -> np.ndarray:

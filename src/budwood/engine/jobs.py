@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from budwood.engine.penalties import Penalties
 from budwood.engine.sampling import Score, draw, log_softmax, random_bits, score
 from budwood.engine.scheduler import Scheduler, Sequence
+from budwood.engine.speculation import Drafter, Speculation
 from budwood.errors import RequestError
 from budwood.settings import Settings
 
@@ -50,6 +52,7 @@ class Job:
         self.events: list[Event] = []  # not yet delivered
         self.prompt_scores: list[Score] = []  # from the second token on
         self.reused = 0
+        self.speculation: Speculation | None = None
         scores_prompt = self.settings.prompt_logprobs or task.prompt_logits is not None
         self.live = [Sequence(task.prompt.copy(), 0 if scores_prompt else len(task.prompt) - 1, task.adapter, self)]
         self._penalties = Penalties(self.settings, len(task.prompt), task.end_ids)
@@ -113,6 +116,7 @@ class SamplingJob(Job):
     def __init__(self, task: Task, deliver: Callable[[list[Event] | Exception], None]) -> None:
         super().__init__(task, deliver)
         self._states = {self.live[0]: (0, task.constraints)}
+        self._drafters: dict[int, Drafter] = {}
 
     def generate(self, scheduler: Scheduler, sequence: Sequence, logits: np.ndarray) -> None:
         while len(self._states) < self.settings.num_return_sequences:
@@ -124,7 +128,7 @@ class SamplingJob(Job):
     def _extend(self, scheduler: Scheduler, sequence: Sequence, logits: np.ndarray) -> None:
         """Each row after the first holds only if the token just chosen is the one that was drafted."""
         settings, tokens, (index, constraints) = self.settings, sequence.tokens, self._states[sequence]
-        draft, sequence.draft = sequence.draft, []
+        draft, sequence.draft, drafter = sequence.draft, [], self._drafter(index)
         for scores, drafted in zip(logits, [*draft, None], strict=False):
             logprobs = None if settings.logprobs is None else log_softmax(scores)
             self.shape(scores, tokens, constraints)
@@ -132,7 +136,11 @@ class SamplingJob(Job):
             if not -1e38 < scores[token] < 1e38:
                 raise no_token_error(scores)
             if settings.do_sample:
-                token = draw(scores, settings, random_bits(settings.seed, index, len(tokens)))
+                token, ids, weights = draw(scores, settings, random_bits(settings.seed, index, len(tokens)))
+            else:
+                ids, weights = np.array([token]), np.ones(1)
+            if drafter:
+                drafter.observe(tokens, token, ids, weights)
             tokens.append(token)
             ended_by = self.ending(token, len(tokens) - len(self.task.prompt), constraints)
             scored = None if logprobs is None else score(logprobs, token, settings.logprobs or 0)
@@ -144,3 +152,11 @@ class SamplingJob(Job):
                 break
         sequence.scored = len(tokens) - 1
         scheduler.drop_rejected(sequence)
+        if drafter:
+            sequence.draft = drafter.draft(tokens, len(self.task.prompt) + settings.max_new_tokens - len(tokens) - 1)
+
+    def _drafter(self, index: int) -> Drafter | None:
+        if self.speculation and index not in self._drafters:
+            bits = partial(random_bits, self.settings.seed, index) if self.settings.do_sample else None
+            self._drafters[index] = Drafter(self.speculation, self.task.adapter, bits)
+        return self._drafters.get(index)

@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -12,6 +13,7 @@ from budwood.engine.beams import BeamJob
 from budwood.engine.jobs import Event, Job, SamplingJob, Task
 from budwood.engine.runner import Runner
 from budwood.engine.scheduler import Scheduler
+from budwood.engine.speculation import Speculation
 from budwood.errors import BudwoodError, EngineError, first_line
 
 log = logging.getLogger("budwood")
@@ -23,9 +25,10 @@ def make_job(task: Task, deliver: Callable[[list[Event] | Exception], None]) -> 
 
 
 class Engine:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, speculate: bool) -> None:
         self.runner, self.scheduler = runner, Scheduler(runner)
         self.failure: EngineError | None = None  # why it has stopped
+        self.speculation = Speculation() if speculate and runner.speculates else None
         self.steps = self.batch_size = 0
         self._jobs: set[Job] = set()
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # safe to use in a finaliser
@@ -56,6 +59,7 @@ class Engine:
 
     def _start(self, job: Job) -> None:
         if job.live:  # it was not cancelled first
+            job.speculation = self.speculation
             self._jobs.add(job)
             self.scheduler.add(job.live[0])
 
@@ -90,7 +94,14 @@ class Engine:
         if not (batch := self.scheduler.schedule()):
             return
         self.steps, self.batch_size = self.steps + 1, len(batch)
+        rows, needed = (
+            sum(len(chunk.tokens) for _, chunk in batch),
+            sum(min(s.pending, len(c.tokens)) for s, c in batch),
+        )
+        started = time.perf_counter()
         results = self.runner.forward([chunk for _, chunk in batch])
+        if self.speculation:
+            self.speculation.time_step(time.perf_counter() - started, len(batch), rows, rows - needed)
         for (sequence, _), logits in zip(batch, results, strict=True):
             if isinstance(logits, Exception):
                 self._fail(sequence.job, logits)

@@ -9,6 +9,8 @@ import numpy as np
 from budwood.settings import Settings
 
 FOLDS = 64
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # these are SplitMix64's constants
+MIXERS = ((np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB)))
 
 
 class Score(NamedTuple):
@@ -89,7 +91,19 @@ def candidates(scores: np.ndarray, settings: Settings, fewest: int = 1) -> tuple
     return ids, weights
 
 
-def draw(scores: np.ndarray, settings: Settings, bits: int) -> int:
+def race(ids: np.ndarray, weights: np.ndarray, bits: int) -> np.ndarray:
+    """Each token's weight over an exponential time of its own. The highest is a fair draw.
+
+    A token's time depends on `bits` and its id alone, so a guess at the weights can often foresee the winner.
+    """
+    state = ids.astype(np.uint64) * GOLDEN + np.uint64(bits)
+    for shift, factor in MIXERS:
+        state ^= state >> shift
+        state *= factor
+    return weights / -np.log(((state >> np.uint64(12)) + 0.5) * 2.0**-52)
+
+
+def draw(scores: np.ndarray, settings: Settings, bits: int) -> tuple[int, np.ndarray, np.ndarray]:
+    """A token, with the candidates and their weights."""
     ids, weights = candidates(scores, settings)
-    bounds = weights.cumsum(dtype=np.float64)
-    return int(ids[min(bounds.searchsorted(bits / 2**64 * bounds[-1], "right"), len(ids) - 1)])
+    return int(ids[race(ids, weights, bits).argmax() if len(ids) > 1 else 0]), ids, weights

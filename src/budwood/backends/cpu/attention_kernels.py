@@ -18,6 +18,7 @@ from budwood.backends.interface import PAGE_TOKENS
 angles_at, attention_at, sequences_at, block_at = map(
     record_reader, (records.ANGLES, records.ATTENTION, records.SEQUENCES, records.QUERY_BLOCK)
 )
+split_at = record_reader(records.SPLIT)
 
 
 def angles(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
@@ -93,61 +94,96 @@ def store(arguments: int, scratch: int, first: int, end: int, finished: int, gat
 
 
 @helper
-def _multiply_pages(
-    op: Any, pages: Any, head: int, start: int, end: int, values: bool, x: int, rows: int, out: int
-) -> None:
-    """Over positions `start` to `end`: scores from queries, or weighted values from scores."""
+def _weigh_tile(op: Any, block: Any, head: int, span: int, tile: int, scores: int, parts: int, upcoming: int) -> None:
+    """Weighted values and (peak, sum) over one span, for the block's queries from `tile` on.
+
+    Keys prefetch their values, and values the keys that this thread reads next: `upcoming` is span * heads + head.
+    """
     width, size, head_stride = tiles.panel_width(), _value_bytes(op), op.padded_size * 4
-    values_offset = PAGE_TOKENS * op.padded_size * size
-    for position in range(start, end, PAGE_TOKENS):
+    count, values_offset = block.count * op.group, PAGE_TOKENS * op.padded_size * size
+    rows, pages = min(BLOCK_ROWS, count - tile), longs(sequences_at(op.sequences, 0).pages + block.pages * 8)
+    start = max(span, block.position + tile // op.group - op.window + 1) // PAGE_TOKENS * PAGE_TOKENS
+    stop = min(span + SPAN, block.position + (tile + rows - 1) // op.group + 1)
+    queries = op.queries + ((head * op.max_rows + block.first) * op.group + tile) * head_stride
+    for position in range(start, stop, PAGE_TOKENS):
         keys = _keys(op, pages[position // PAGE_TOKENS], head)
-        count, scores = min(PAGE_TOKENS, end - position), (position - start) * 4
-        ahead = values_offset  # keys fetch their values, and values the next span's keys
-        if values:
-            for offset in range(0, op.head_size, width):
-                weights, y = keys + values_offset + offset * PAGE_TOKENS * size, out + offset * 4
-                tiles.dense_panel(op.kind, weights, 0, x + scores, SPAN * 4, count, rows, y, head_stride, scores)
-        else:
-            for offset in range(0, count, width):
-                weights, y = keys + offset * op.padded_size * size, out + scores + offset * 4
-                tiles.dense_panel(op.kind, weights, ahead, x, head_stride, op.head_size, rows, y, SPAN * 4, 0)
+        for offset in range(0, min(PAGE_TOKENS, stop - position), width):
+            weights, out = keys + offset * op.padded_size * size, scores + (position - start + offset) * 4
+            tiles.dense_panel(
+                op.kind, weights, values_offset, queries, head_stride, op.head_size, rows, out, SPAN * 4, 0
+            )
+    for row in range(rows):
+        seen, summary = (
+            block.position + (tile + row) // op.group + 1 - start,
+            parts + count * head_stride + (tile + row) * 8,
+        )
+        tiles.soften(scores + row * SPAN * 4, stop - start, seen - op.window, seen, op.soft_cap, summary)
+    next_head, next_span = upcoming % op.kv_heads, upcoming // op.kv_heads
+    last_page = (block.position + block.count - 1) // PAGE_TOKENS
+    for position in range(start, stop, PAGE_TOKENS):
+        values, done = _keys(op, pages[position // PAGE_TOKENS], head) + values_offset, position - start
+        ahead = _keys(op, pages[min((next_span + done) // PAGE_TOKENS, last_page)], next_head) - values
+        for offset in range(0, op.head_size, width):
+            weights, out = values + offset * PAGE_TOKENS * size, parts + tile * head_stride + offset * 4
+            depth = min(PAGE_TOKENS, stop - position)
+            tiles.dense_panel(op.kind, weights, ahead, scores + done * 4, SPAN * 4, depth, rows, out, head_stride, done)
+
+
+@helper
+def _weigh_span(op: Any, block: Any, head: int, span: int, scores: int, parts: int, upcoming: int) -> None:
+    for tile in range(0, block.count * op.group, BLOCK_ROWS):
+        _weigh_tile(op, block, head, span, tile, scores, parts, upcoming)
+
+
+@helper
+def _first_span(op: Any, block: Any) -> int:
+    return max(0, block.position - op.window + 1) // SPAN * SPAN
+
+
+@helper
+def _split_parts(op: Any, block: Any, head: int, span: int) -> int:
+    return block.parts + (span // SPAN * op.kv_heads + head) * block.count * op.group * (op.padded_size + 2) * 4
+
+
+def attend_apart(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
+    """An item is one KV head for one span of a block."""
+    op = attention_at(arguments, 0)
+    sequences = sequences_at(op.sequences, 0)
+    for item in range(first, end):
+        split, head = split_at(sequences.splits, item // op.kv_heads), item % op.kv_heads
+        block = block_at(sequences.blocks, split.block)
+        if split.span >= _first_span(op, block):
+            upcoming = (
+                split.span * op.kv_heads + head + 1 if head + 1 < op.kv_heads else (split.span + SPAN) * op.kv_heads
+            )
+            _weigh_span(op, block, head, split.span, scratch, _split_parts(op, block, head, split.span), upcoming)
+    return 0
 
 
 def attend(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
     """An item is one KV head for a block of one sequence's rows."""
     op = attention_at(arguments, 0)
     sequences, head_stride = sequences_at(op.sequences, 0), op.padded_size * 4
-    scores, parts = scratch, scratch + BLOCK_ROWS * SPAN * 4
-    part_summaries = parts + BLOCK_ROWS * head_stride
-    totals = part_summaries + BLOCK_ROWS * 8
     for item in range(first, end):
-        head, block = item // sequences.block_count, block_at(sequences.blocks, item % sequences.block_count)
-        pages, count = longs(sequences.pages + block.pages * 8), block.count * op.group
-        queries = op.queries + (head * op.max_rows + block.first) * op.group * head_stride
+        block, head = block_at(sequences.blocks, item // op.kv_heads), item % op.kv_heads
+        count, totals, stop = block.count * op.group, scratch + BLOCK_ROWS * SPAN * 4, block.position + block.count
         summaries = totals + count * head_stride
         for index in range(count * op.padded_size):
             floats(totals)[index] = 0
         for query in range(count):
             floats(summaries)[2 * query], floats(summaries)[2 * query + 1] = -1e38, 0
 
-        for span in range(max(0, block.position - op.window + 1) // SPAN * SPAN, block.position + block.count, SPAN):
-            for tile in range(0, count, BLOCK_ROWS):
-                rows = min(BLOCK_ROWS, count - tile)
-                start = max(span, block.position + tile // op.group - op.window + 1) // PAGE_TOKENS * PAGE_TOKENS
-                stop = min(span + SPAN, block.position + (tile + rows - 1) // op.group + 1)
-                if start >= stop:
-                    continue
-                _multiply_pages(op, pages, head, start, stop, False, queries + tile * head_stride, rows, scores)
-                for row in range(rows):
-                    seen = block.position + (tile + row) // op.group + 1 - start
-                    row_scores, summary = scores + row * SPAN * 4, part_summaries + row * 8
-                    tiles.soften(row_scores, stop - start, seen - op.window, seen, op.soft_cap, summary)
-                _multiply_pages(op, pages, head, start, stop, True, scores, rows, parts)
-                for row in range(rows):
-                    summary = part_summaries + row * 8
-                    if floats(summary)[1] > 0:  # the query sees some of this span
-                        total, part = totals + (tile + row) * head_stride, parts + row * head_stride
-                        tiles.fold_span(total, summaries + (tile + row) * 8, part, summary, op.head_size)
+        for span in range(_first_span(op, block), stop, SPAN):
+            parts = _split_parts(op, block, head, span) if block.parts else (summaries + count * 8 + 63) // 64 * 64
+            if not block.parts:
+                next_head = _first_span(op, block) * op.kv_heads + (head + 1) % op.kv_heads
+                upcoming = (span + SPAN) * op.kv_heads + head if span + SPAN < stop else next_head
+                _weigh_span(op, block, head, span, scratch, parts, upcoming)
+            for query in range(count):
+                summary = parts + count * head_stride + query * 8
+                if floats(summary)[1] > 0:  # the query sees some of this span
+                    total, part = totals + query * head_stride, parts + query * head_stride
+                    tiles.fold_span(total, summaries + query * 8, part, summary, op.head_size)
 
         for query in range(count):
             row, member = block.first + query // op.group, head * op.group + query % op.group
@@ -158,4 +194,4 @@ def attend(arguments: int, scratch: int, first: int, end: int, finished: int, ga
     return 0
 
 
-KERNELS = (angles, store, attend)
+KERNELS = (angles, store, attend_apart, attend)

@@ -1,7 +1,5 @@
 """The CPU back end, as the decoder sees it."""
 
-import contextlib
-import mmap
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -23,16 +21,14 @@ PAGE_GAP = 8192  # page sizes are multiples of a large power of two; without a g
 
 class CpuProgram:
     def __init__(self, plan: Recorder, outputs: list[Buffer], threads: int) -> None:
-        self.plan, self._outputs = plan, outputs
+        self.plan, self._outputs, self._threads = plan, outputs, threads
         self._base = Table.of_base(plan.sites, plan.slot_count, plan.isa, plan.float_type)
         self._slots = {site.name: slot for site, slot in plan.sites.items()}
         self._pool = Pool(plan.isa, plan.steps, threads, plan.scratch_bytes)
         self.page_bytes: int = plan.page_bytes + PAGE_GAP
 
     def allocate_pages(self, count: int) -> None:
-        memory = reserve_memory(count * self.page_bytes)
-        with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not every kernel
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory = reserve_memory(count * self.page_bytes, huge_from=0)
         self._pages: np.ndarray = np.ndarray((count, self.page_bytes), np.uint8, memory)
         self.plan.sequences.set(kv=self._pages, page_bytes=self.page_bytes)
 
@@ -56,7 +52,7 @@ class CpuProgram:
         plan.all_rows.describe(rows)
         plan.scored_rows.describe(scored)
         plan.scored_rows.sources[: len(sources)] = sources
-        plan.sequences.describe(segments, plan.group)
+        plan.sequences.describe(segments, plan.heads, self._threads)
         self._pool.run()
         if self._pool.closed:
             raise EngineError("The model is closed.")

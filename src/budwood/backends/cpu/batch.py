@@ -1,14 +1,23 @@
 """The tables that describe one batch to the kernels. Their records stay at fixed addresses."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from budwood.backends.cpu import records
 from budwood.backends.cpu.layout import aligned
-from budwood.backends.cpu.records import BLOCK_QUERIES, BLOCK_ROWS
+from budwood.backends.cpu.records import BLOCK_QUERIES, BLOCK_ROWS, SPAN
 from budwood.backends.cpu.tables import Table
 from budwood.backends.interface import PAGE_TOKENS, Segment
+
+ITEMS_A_THREAD = 4
+
+
+class Heads(NamedTuple):
+    count: int  # of KV heads
+    group: int  # query heads that share one
+    size: int  # padded
 
 
 class Record:
@@ -77,24 +86,38 @@ class Sequences(Record):
 
     def __init__(self, max_rows: int) -> None:
         self._positions, self._row_pages = np.zeros(max_rows, np.int64), np.zeros(max_rows, np.int64)
-        self._blocks = np.zeros(max_rows, records.QUERY_BLOCK)
+        self._blocks, self._parts = np.zeros(max_rows, records.QUERY_BLOCK), np.zeros(0, np.uint8)
         super().__init__(records.SEQUENCES, positions=self._positions, row_pages=self._row_pages, blocks=self._blocks)
 
-    def describe(self, segments: Sequence[Segment], group: int) -> None:
-        """`group` is the number of query heads that share a KV head."""
-        block_rows = max(1, BLOCK_QUERIES // group)
+    def describe(self, segments: Sequence[Segment], heads: Heads, threads: int) -> None:
+        block_rows = max(1, BLOCK_QUERIES // heads.group)
         positions: list[int] = []
         row_pages: list[int] = []
         pages: list[int] = []
-        blocks = []
+        blocks: list[tuple[int, ...]] = []
         for segment in segments:
             for offset in range(0, segment.rows, block_rows):
                 count = min(block_rows, segment.rows - offset)
-                blocks.append((len(positions) + offset, count, segment.start + offset, len(pages)))
+                blocks.append((len(positions) + offset, count, segment.start + offset, len(pages), 0))
             own = range(segment.start, segment.start + segment.rows)
             positions += own
             row_pages += [segment.pages[position // PAGE_TOKENS] for position in own]
             pages += segment.pages
         self._positions[: len(positions)], self._row_pages[: len(positions)] = positions, row_pages
         self._blocks[: len(blocks)] = blocks
-        self.set(block_count=len(blocks), pages=np.array(pages, np.int64))
+        self.set(block_count=len(blocks), pages=np.array(pages, np.int64), split_count=0)
+        if threads > 1 and len(blocks) * heads.count < ITEMS_A_THREAD * threads:
+            self._split(blocks, heads)
+
+    def _split(self, blocks: list[tuple[int, ...]], heads: Heads) -> None:
+        """With too few blocks to keep the threads busy, each span becomes an item of its own."""
+        splits, offsets, size = [], {}, 0
+        for index, (_, count, position, *_) in enumerate(blocks):
+            if (spans := -(-(position + count) // SPAN)) > 1:
+                splits += [(index, span * SPAN) for span in range(spans)]
+                offsets[index], size = size, size + spans * heads.count * count * heads.group * (heads.size + 2) * 4
+        if size > len(self._parts):
+            self._parts = np.zeros(2 * size, np.uint8)
+        for index, offset in offsets.items():
+            self._blocks[index]["parts"] = self._parts.ctypes.data + offset
+        self.set(splits=np.array(splits, records.SPLIT), split_count=len(splits))

@@ -13,6 +13,8 @@ from budwood.backends.cpu.records import FLOAT32, INT8
 from budwood.backends.cpu.walker import wait_for
 from budwood.checkpoints.quantize import GROUP
 
+CACHED_ROWS = 64  # rows of panels whose outputs stay in the nearest cache
+
 rows_at, run_at, slot_at = map(record_reader, (records.ROWS, records.RUN, records.SLOT))
 norm_at, pack_at, select_at, linear_at = map(
     record_reader, (records.NORM, records.PACK, records.SELECT, records.LINEAR)
@@ -61,14 +63,14 @@ def select(arguments: int, scratch: int, first: int, end: int, finished: int, ga
 def shrink(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
     """The adapters' down projections. An item is one vector of ranks for a block of rows."""
     op = linear_at(arguments, 0)
-    rows, lanes = rows_at(op.rows, 0), tiles.vector_width()
+    rows, lanes, depth = rows_at(op.rows, 0), tiles.vector_width(), op.groups * GROUP
     for item in range(first, end):
         block, vector = run_at(rows.blocks, item // rows.rank_vectors), item % rows.rank_vectors
         slot = slot_at(block.table, op.slot)
         if vector < slot.rank_vectors:
-            down = slot.down + vector * op.inputs * lanes * (4 if op.adapter_kind == FLOAT32 else 2)
+            down = slot.down + vector * depth * lanes * (4 if op.adapter_kind == FLOAT32 else 2)
             x, low = op.x + block.first * op.x_stride, rows.low + block.first * rows.low_stride + vector * lanes * 4
-            tiles.dense_vector(op.adapter_kind, down, x, op.x_stride, op.inputs, block.count, low, rows.low_stride)
+            tiles.dense_vector(op.adapter_kind, down, x, op.x_stride, depth, block.count, low, rows.low_stride)
     return 0
 
 
@@ -121,11 +123,17 @@ def _adapt(op: Any, column: int, out: int, stride: int) -> None:
 def linear(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
     """An item is a panel of outputs."""
     op, width = linear_at(arguments, 0), tiles.panel_width()
-    for column in range(first * width, end * width, width):
-        _multiply(op, column, op.out + column * 4, op.out_stride)
-        if column == first * width:
+    together = max(
+        1, CACHED_ROWS // max(1, rows_at(op.rows, 0).count)
+    )  # the longer `shrink` has, the less we wait for it
+    for start in range(first, end, together):
+        columns = range(start * width, min(start + together, end) * width, width)
+        for column in columns:
+            _multiply(op, column, op.out + column * 4, op.out_stride)
+        if start == first:
             wait_for(finished, gate)
-        _adapt(op, column, op.out + column * 4, op.out_stride)
+        for column in columns:
+            _adapt(op, column, op.out + column * 4, op.out_stride)
     return 0
 
 

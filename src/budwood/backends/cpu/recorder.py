@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from budwood.backends.cpu import records
-from budwood.backends.cpu.batch import Record, Rows, Sequences
+from budwood.backends.cpu.batch import Heads, Record, Rows, Sequences
 from budwood.backends.cpu.isa import Isa
 from budwood.backends.cpu.layout import LEVEL_UNITS, round_up
 from budwood.backends.cpu.records import BLOCK_BYTES, BLOCK_QUERIES, BLOCK_ROWS, SPAN
@@ -61,7 +61,7 @@ class Recorder:
         self.sequences = Sequences(max_rows)
         self.sites: dict[Linear | Norm, int] = {}  # the first slot of each
         self.slot_count = self.page_bytes = 0
-        self.group = 1
+        self.heads = Heads(1, 1, 1)
         self.scratch_bytes = max_rows * 2 * GROUP * 4
         self._spare: dict[tuple[str, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
         self._angles: dict[Rotary, np.ndarray] = {}
@@ -149,7 +149,7 @@ class Recorder:
 
     def attention(self, qkv: Buffer, attention: Attention) -> Buffer:
         heads, kv_heads, size, rotary = attention.heads, attention.kv_heads, attention.head_size, attention.rotary
-        self.group, padded_size = heads // kv_heads, round_up(size, self.isa.panel)
+        self.heads = _, group, padded_size = Heads(kv_heads, heads // kv_heads, round_up(size, self.isa.panel))
         out = self._buffer("attention", heads * size, qkv.rows)
         if (heads, size) not in self._queries:
             self._queries[heads, size] = _zeros(heads * self.max_rows, padded_size)
@@ -158,7 +158,7 @@ class Recorder:
             records.ATTENTION, rows=qkv.rows, sequences=self.sequences, qkv=qkv.values, qkv_stride=qkv.stride,
             keys_at=keys_at, values_at=keys_at + round_up(kv_heads * size), queries=self._queries[heads, size],
             max_rows=self.max_rows, out=out.values, out_stride=out.stride, kind=self.float_kind,
-            layer_offset=self.page_bytes, kv_heads=kv_heads, group=self.group, head_size=size,
+            layer_offset=self.page_bytes, kv_heads=kv_heads, group=group, head_size=size,
             padded_size=padded_size, window=min(attention.window or UNLIMITED, UNLIMITED),
             angles=self._angles_for(rotary) if rotary else 0, angle_count=len(rotary.frequencies) if rotary else 0,
             query_slot=self._slot(attention.query_norm), key_slot=self._slot(attention.key_norm),
@@ -166,8 +166,9 @@ class Recorder:
             scale=attention.scale, soft_cap=attention.soft_cap or 0,
         )  # fmt: skip
         self._for_rows("store", arguments, qkv.rows, kv_heads)
-        self.steps.append(Step("attend", arguments, self.sequences.address_of("block_count"), kv_heads, 2))
+        self.steps.append(Step("attend_apart", arguments, self.sequences.address_of("split_count"), kv_heads, 8))
+        self.steps.append(Step("attend", arguments, self.sequences.address_of("block_count"), kv_heads, 8))
         self.page_bytes += kv_heads * 2 * PAGE_TOKENS * padded_size * np.dtype(self.float_type).itemsize
-        queries = BLOCK_ROWS + max(BLOCK_QUERIES, self.group)
-        self.scratch_bytes = max(self.scratch_bytes, BLOCK_ROWS * SPAN * 4 + queries * (padded_size + 2) * 4)
+        queries = 2 * max(BLOCK_QUERIES, group)
+        self.scratch_bytes = max(self.scratch_bytes, BLOCK_ROWS * SPAN * 4 + 64 + queries * (padded_size + 2) * 4)
         return out

@@ -20,8 +20,9 @@ def _record(integers: str, floats: str = "") -> np.dtype:
 # The batch. `tables` are arrays of SLOT: one for the base, and one for each adapter.
 ROWS = _record("count tables runs run_count blocks shrink_items rank_vectors low low_stride sources")
 RUN = _record("first count table")  # consecutive rows of one adapter
-SEQUENCES = _record("positions row_pages blocks block_count pages kv page_bytes")
-QUERY_BLOCK = _record("first count position pages")
+SEQUENCES = _record("positions row_pages blocks block_count splits split_count pages kv page_bytes")
+QUERY_BLOCK = _record("first count position pages parts")  # `parts` holds its spans, if they were split off
+SPLIT = _record("block span")
 
 # What a norm, or one part of a linear, uses for one adapter. The first part holds `down` for all.
 SLOT = _record("matrix kind panel_bytes levels scale bias down rank_vectors up rank rank_offset", "unit")

@@ -6,8 +6,12 @@ import numpy as np
 
 from budwood.backends.cpu import records
 from budwood.backends.cpu.isa import Isa
-from budwood.backends.cpu.layout import LEVEL_UNITS, aligned, dense_panels, level_table, pad_rows, round_up
+from budwood.backends.cpu.layout import LEVEL_UNITS, dense_panels, level_table, pad_rows, round_up
 from budwood.backends.interface import Linear, Matrix, Norm, PartPatch, Patch
+from budwood.machine import reserve_memory
+
+BLOCK = 2**26
+HUGE_PAGE = 2**21  # a table smaller than this should not take a whole one
 
 
 class Table:
@@ -15,7 +19,7 @@ class Table:
 
     def __init__(self, slots: np.ndarray, isa: Isa, dtype: type) -> None:
         self._slots, self._isa, self._dtype = slots, isa, dtype
-        self._arrays = [slots]
+        self._arrays, self._room = [slots], np.zeros(0, np.uint8)
         self.address = slots.ctypes.data
         self.rank_vectors = 0  # the most that any linear needs
 
@@ -43,10 +47,19 @@ class Table:
         self._arrays.append(array)
         return array.ctypes.data
 
+    def _copy(self, array: np.ndarray) -> int:
+        """Into one block with the table's other arrays, in the order of their use, which can get huge pages."""
+        size = round_up(array.nbytes, 64)
+        if size > len(self._room):
+            self._room = np.frombuffer(reserve_memory(max(size, BLOCK), huge_from=HUGE_PAGE), np.uint8)
+        copy, self._room = self._room[: array.nbytes].view(array.dtype).reshape(array.shape), self._room[size:]
+        copy[...] = array
+        return self._keep(copy)
+
     def _set_vectors(self, slot: int, scale: np.ndarray | None, bias: np.ndarray | None) -> None:
         for field, vector in (("scale", scale), ("bias", bias)):
             if vector is not None:
-                self._slots[slot][field] = self._keep(aligned(pad_rows(vector.astype(np.float32))))
+                self._slots[slot][field] = self._copy(pad_rows(vector.astype(np.float32)))
 
     def _set_matrix(self, slot: int, matrix: Matrix) -> None:
         record = self._slots[slot]
@@ -69,9 +82,9 @@ class Table:
             if not downs or downs[-1] is not part.down:  # the parts of a fused module share one
                 downs.append(part.down)
             up = dense_panels(pad_rows(part.up.astype(self._dtype)), self._isa.panel)
-            self._slots[index]["up"], self._slots[index]["rank"] = self._keep(aligned(up)), len(part.down)
+            self._slots[index]["up"], self._slots[index]["rank"] = self._copy(up), len(part.down)
             self._slots[index]["rank_offset"] = sum(map(len, downs[:-1]))
         if downs:
-            down = dense_panels(np.concatenate(downs).astype(self._dtype), self._isa.lanes)
-            self._slots[slot]["down"], self._slots[slot]["rank_vectors"] = self._keep(aligned(down)), len(down)
+            down = dense_panels(pad_rows(np.concatenate(downs).astype(self._dtype).T).T, self._isa.lanes)
+            self._slots[slot]["down"], self._slots[slot]["rank_vectors"] = self._copy(down), len(down)
             self.rank_vectors = max(self.rank_vectors, len(down))
