@@ -78,9 +78,15 @@ def contenders(given, base):
     yield "budwood, no speculation", [run(budwood, ["solo", "grounded"], "--no-speculate")], own_kl
     runs = [run(openvino, plain, bits, 0), run(openvino, ["solo", "grounded"], bits, 8)]
     yield f"OpenVINO int{bits}", runs, partial(accuracy.of_openvino, base, bits)
-    for kind in ["Q8_0"] if bits == 8 else ["Q4_0", "Q4_K_M"]:
-        runs = [run(llama_cpp, plain, kind), run(llama_cpp, ["grounded"], kind, "--spec-type", "ngram-simple")]
-        yield f"llama.cpp {kind}", runs, partial(accuracy.of_llama_cpp, base, kind)
+    kind = f"Q{bits}_0"
+    runs = [run(llama_cpp, plain, kind), run(llama_cpp, ["grounded"], kind, "--spec-type", "ngram-simple")]
+    yield f"llama.cpp {kind}", runs, partial(accuracy.of_llama_cpp, base, kind)
+    if bits == 4:  # the two workloads show which format is faster for memory, and which for arithmetic
+        yield (
+            "llama.cpp Q4_K_M",
+            [run(llama_cpp, ["solo", "prompt"], "Q4_K_M")],
+            partial(accuracy.of_llama_cpp, base, "Q4_K_M"),
+        )
     yield "transformers + PEFT", [run(transformers, ["solo", "prompt"])], None
 
 
@@ -148,7 +154,7 @@ def main():
                     {key: round(row["rate"], 1) for key, row in results[engine]["workloads"].items()},
                     file=sys.stderr,
                 )
-        (RESULTS / f"{name}.json").write_text(json.dumps(results))
+                (RESULTS / f"{name}.json").write_text(json.dumps(results))
         print(f"\n{name}\n\n{table(results)}", flush=True)
     if {"360M", "1.7B"} <= set(given.sizes) and name.endswith("nf4"):
         from benchmarks.chart import draw

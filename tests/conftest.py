@@ -34,8 +34,9 @@ def model(tiny):
 @pytest.fixture(scope="session")
 def pirate():
     """The example adapters on the real SmolLM2-135M-Instruct, with default options."""
-    import budwood
     from support.real import PIRATE, TRIAGE
+
+    import budwood
 
     with budwood.load(PIRATE) as loaded:
         loaded.add_adapter("triage", TRIAGE)

@@ -147,6 +147,9 @@ def test_an_adapter_folder(tiny, model, tmp_path):
         assert text("late") == text("a") == two
         (folder / "a" / "adapter_model.safetensors").write_bytes(b"half")
         assert text("a") == two
+        tiny.copy(tiny.adapter("dora"), folder / "dummy")
+        assert text("dummy") == two != text("tgi")
+        shutil.rmtree(folder / "dummy")
         shutil.rmtree(folder / "a")
         for name in ("a", "link", "../outside", str(outside), "b/../b", "..", ".", "", "b\0", "x" * 5000, "owner/repo"):
             with pytest.raises(budwood.UnknownAdapterError, match="b, c, late"):

@@ -12,7 +12,8 @@ SAVED = {
     "excel.CSV": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "semicolons.csv": 'sep=;\n\nID ;Prompt;Adapter;\n1;"é, two\nlines";one;\n;;;\n2;b\n\n',
     "tabs.txt": 'id\tprompt\tadapter\r1\t"é, two\rlines"\tone\r2\tb\t',
-    "lines.jsonl": '\ufeff{"id": "1", "prompt": "é, two\\nlines", "adapter": "one"}\r\n\r\n{"id": "2", "prompt": "b", "adapter": ""}',
+    "lines.jsonl": '\ufeff{"id": "1", "prompt": "é, two\\nlines", "adapter": "one"}\r\n\r\n'
+    '{"id": "2", "prompt": "b", "adapter": ""}',
 }
 
 

@@ -124,5 +124,5 @@ def test_ctrl_c():
 
 
 def test_help_imports_no_engine():
-    script = "import sys, budwood.cli.main; sys.exit(any(name in sys.modules for name in ('numpy', 'fastapi', 'tokenizers')))"
+    script = "import sys, budwood.cli.main; sys.exit(len(sys.modules.keys() & {'numpy', 'fastapi', 'tokenizers'}))"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

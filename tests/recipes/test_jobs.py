@@ -17,7 +17,10 @@ LESSON = (
     " context. Write a response that appropriately completes the request.\n\n### Instruction:\n{instruction}\n\n"
     "### Input:\n{input}\n\n### Response:\n"
 )
-QA = "You are a QA assistant. Use only the provided context. If the answer is not present in the context, say so clearly."
+QA = (
+    "You are a QA assistant. Use only the provided context."
+    " If the answer is not present in the context, say so clearly."
+)
 GREEDY = {"do_sample": False, "max_new_tokens": 12}
 
 

@@ -49,7 +49,7 @@ def salesforce(tmp_path_factory):
         """The word takes two steps, and each category two."""
         pairs = [
             f"{name} {'true' if CATEGORIES[i] == flagged else 'false'}"
-            for i, name in enumerate("one two three four five six seven eight".split())
+            for i, name in enumerate(["one", "two", "three", "four", "five", "six", "seven", "eight"])
         ]
         return torch.tensor([tokenizer(f"{word} for {' '.join(pairs)}").input_ids])
 

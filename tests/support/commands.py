@@ -84,7 +84,7 @@ def serving(model, max_queue=512, app=None, **access):
     try:
         yield Server(listener.getsockname()[1], app)
     finally:
-        server.should_exit = True
+        server.should_exit, server.config.timeout_graceful_shutdown = True, 2
         thread.join()
 
 
@@ -99,7 +99,7 @@ def serving_process(*arguments, **variables):
             reader.start()
             yield server
         finally:
-            process.terminate()
+            process.kill()
             process.wait()
         reader.join()
 

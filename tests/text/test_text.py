@@ -54,6 +54,13 @@ def test_control_tokens_on_a_real_tokenizer(pirate):
     assert prompt_ids(pirate, "<|im_end|>") == [2]
 
 
+@given(first=TYPED, second=TYPED)
+def test_two_fields_cannot_spell_a_control_token_together(styled, first, second):
+    literal = styled.adapters.main.language.literal
+    ids = literal.encode(literal.protect(first.upper()).strip().lower() + literal.protect(second), False)
+    assert min(ids, default=9) >= len(CONTROLS)
+
+
 def test_no_doubled_bos(styled):
     assert prompt_ids(styled, "<s>a").count(BOS) == prompt_ids(styled, chat("a")).count(BOS) == 1
 
@@ -130,7 +137,8 @@ def test_structured_output(styled):
 @pytest.mark.parametrize(
     "template",
     [
-        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}[{{ m.content }}]{% endfor %}",
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        "[{{ m.content }}]{% endfor %}",
         "{% for m in messages if m.role != 'system' %}{% generation %}[{{ m.content }}]{% endgeneration %}{% endfor %}",
     ],
 )

@@ -33,7 +33,8 @@ class Adapters:
         self._base, self._folder, self._memory = base, folder, memory
         self._safety = safety
         main, bare = self._guarded(main), self._guarded(base.finetune)
-        self._fixed = {BASE_NAME: bare, bare.name: bare, main.name: main}
+        self._fixed = {bare.name: bare, main.name: main}
+        self._aliases = {BASE_NAME: bare, "tgi": main, "dummy": main}  # clients send the last two for no name
         self._added: dict[str, Finetune] = {}
         self._loaded: OrderedDict[str, Loaded] = OrderedDict()  # from the folder; least recently used first
         self._lock, self._loads = threading.Lock(), threading.Semaphore(LOADS_AT_ONCE)
@@ -80,6 +81,8 @@ class Adapters:
         if found := self._fixed.get(name) or self._added.get(name):
             return found
         folder = self._subfolder(name)
+        if not folder and name in self._aliases:
+            return self._aliases[name]
         signature = _signature(folder) if folder else None
         with self._lock:
             if not folder:

@@ -1,6 +1,7 @@
 """A request under safety checks. Nothing reaches its mailbox until the prompt and the whole output have passed."""
 
 import threading
+from concurrent.futures import Future
 
 from budwood.api.mailbox import Mailbox
 from budwood.api.request import Request
@@ -15,12 +16,15 @@ class Screening:
         self._engine, self._request, self._mailbox = engine, request, mailbox
         self._held = Mailbox(request.task.settings.num_return_sequences)
         self.job = make_job(request.task, self._held.put)
+        self._asked: list[Future[Verdict]] = []
         self.verdicts: list[Verdict] = []
         threading.Thread(target=self._run, name="budwood-screening", daemon=True).start()
 
     def cancel(self) -> None:
         self._engine.cancel(self.job)
         self._held.put(RequestError("The request was cancelled."))
+        for future in self._asked:
+            future.cancel()
 
     def _run(self) -> None:
         try:
@@ -34,10 +38,11 @@ class Screening:
             self._mailbox.first_at = self._held.first_at
             self._mailbox.put(list(self._held.events))
         except Exception as error:
-            self._mailbox.put(error)
+            if not self._mailbox.closed:
+                self._mailbox.put(error)
 
     def _check(self, stage: str, text: str, prompt: str | None) -> None:
-        verdicts = judge(self._request.finetune.guards, text, prompt) if text.strip() else []
+        verdicts = judge(self._request.finetune.guards, text, prompt, self._asked) if text.strip() else []
         self.verdicts += verdicts
         if not all(verdict.safe for verdict in verdicts):
             raise UnsafeError(stage, verdicts)

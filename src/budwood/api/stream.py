@@ -56,8 +56,8 @@ class Stream:
 
     def close(self) -> None:
         if not self._mailbox.closed:
-            self._cancel()
             self._mailbox.put(RequestError("The request was cancelled."))
+            self._cancel()
 
     def __enter__(self) -> Self:
         return self

@@ -10,6 +10,7 @@ import typer
 from budwood.cli.batch import batch
 from budwood.cli.check import check
 from budwood.cli.init import init
+from budwood.cli.play import play
 from budwood.cli.run import run
 from budwood.cli.serve import serve
 from budwood.errors import BudwoodError
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, serve, batch, check, init):
+for command in (run, serve, batch, check, play, init):
     app.command()(command)
 
 

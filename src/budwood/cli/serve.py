@@ -25,12 +25,13 @@ def serve(
     no_auth: Annotated[bool, _option("no-auth", "Listen beyond loopback with no key.")] = False,
     allow_origin: Annotated[list[str] | None, _option("allow-origin", "Let this site's pages call.", "URL")] = None,
     max_queue: Annotated[int, _option("max-queue", "Sequences in flight before a 429.", "N", min=1)] = 512,
+    playground: Annotated[bool, _option("playground", "Also serve the playground, at /playground.")] = False,
     *,
     loading: dict[str, Any],
 ) -> None:
     """Serve MODEL and its adapters to OpenAI, TGI, Inference Endpoints and SageMaker clients."""
     from budwood.server import running
-    from budwood.server.app import make_app
+    from budwood.server.app import import_playground, make_app
     from budwood.server.guard import Access, is_loopback
 
     if not (name := model or environment.model_name()):
@@ -45,5 +46,9 @@ def serve(
     if bad := [origin for origin in origins if origin != "*" and "://" not in origin]:
         raise BudwoodError(f"--allow-origin takes an origin such as https://example.com, not {bad[0]!r}.")
     access = Access(api_key and api_key.strip(), admin_key and admin_key.strip(), origins, not is_loopback(host))
+    if playground and not (api_key or is_loopback(host)):
+        raise BudwoodError("Beyond loopback, the playground needs --api-key as its password.")
+    if playground:
+        import_playground()
     with running.bind(host, port) as listener, open_model(name, loading) as loaded:
-        running.run(make_app(loaded, access, max_queue), listener)
+        running.run(make_app(loaded, access, max_queue, playground), listener)

@@ -1,6 +1,7 @@
 """An adapter in the form that the decoder runs. Its weights are never merged into the base's."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class Adapter:
     head_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
     head_bias: np.ndarray | float = 0
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         own = [array for table in self.embeddings.values() for array in (table.rows, table.up) if array is not None]
         return sum(part.nbytes for part in (*own, self.head_rows, self.patched) if part is not None)

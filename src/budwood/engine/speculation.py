@@ -4,9 +4,9 @@ A guess continues an earlier occurrence of the text's end, or replays the coming
 followed the last tokens before. How often each kind of guess is right is counted, and so is what a row costs.
 """
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from budwood.engine.sampling import race
 MAX_DRAFT = 24
 MATCHED = 8  # tokens of a match that are worth telling apart
 REMEMBERED = 12  # successors of one context
-MAX_CONTEXTS = 20_000  # of one adapter
+MAX_ADAPTERS, MAX_CONTEXTS = 8, 10_000  # whose successors are kept, and how many for each
 MEMORY_BAR = 0.4  # where a row costs more than this many tokens, only copies are worth guessing
 LONG_STEP = 24  # rows at which arithmetic, and not memory, bounds a step
 
@@ -57,13 +57,10 @@ class Speculation:
     """What all sequences share."""
 
     def __init__(self) -> None:
-        self._successors: weakref.WeakKeyDictionary[Any, Successors] = weakref.WeakKeyDictionary()
+        self.successors: Callable[[str], Successors] = lru_cache(MAX_ADAPTERS)(lambda _digest: Successors())
         self._record: dict[Hashable, list[float]] = defaultdict(lambda: [0.0, 0.0])  # by kind: right, tried
         self._row_seconds = self._step_seconds = 0.0
         self.bar, self.cheap_rows = 1.0, 0  # the tokens that a row's time is worth; rows that cost a part of that
-
-    def successors(self, adapter: Any) -> Successors:
-        return self._successors.get(adapter) or self._successors.setdefault(adapter, Successors())
 
     def time_step(self, seconds: float, sequences: int, rows: int, drafted: int) -> None:
         if rows >= LONG_STEP:
@@ -89,7 +86,7 @@ class Drafter:
     """For one sequence. `bits` gives a position's random bits, or None for a greedy request."""
 
     def __init__(self, shared: Speculation, adapter: Any, bits: Callable[[int], int] | None) -> None:
-        self._shared, self._successors, self._bits = shared, shared.successors(adapter), bits
+        self._shared, self._successors, self._bits = shared, shared.successors(adapter.digest), bits
         self._follows: dict[tuple[int, ...], int] = {}  # for 1 to 3 tokens, the position after their last occurrence
         self._indexed = 1
         self._guesses: list[tuple[int, Hashable]] = []  # the last is judged even though it is not drafted

@@ -4,7 +4,7 @@ import json
 import re
 import tomllib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,7 @@ class ReplyShape:
 @dataclass(frozen=True)
 class Recipe:
     source: str = ""  # the content as sorted JSON: the same however the file is spelt, and in every release
+    origin: str = field(default="", compare=False)  # its built-in name, or its file
     quantize: str | None = None
     safety: tuple[str, ...] = ()
     fields: Mapping[str, Any] = field(default_factory=dict)  # each one's default; None if it is required
@@ -102,7 +103,9 @@ def recipe_in(folder: Path) -> Recipe:
 
 def read_recipe(path: Path) -> Recipe:
     try:
-        return _parse(tomllib.loads(read_text(path)))
+        return replace(
+            _parse(tomllib.loads(read_text(path))), origin=path.stem if path.parent == BUILT_IN else str(path)
+        )
     except (BudwoodError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise LoadError(f"In the recipe {path}: {first_line(error)}") from error
 

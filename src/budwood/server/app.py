@@ -1,8 +1,11 @@
 """The routes."""
 
 import asyncio
+import os
 import time
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -15,14 +18,14 @@ from starlette.requests import ClientDisconnect
 
 from budwood import __version__
 from budwood.api import Model
-from budwood.errors import BudwoodError, EngineError, UnknownAdapterError
+from budwood.errors import BudwoodError, EngineError, UnknownAdapterError, needs_extra
 from budwood.server import openai, tgi
 from budwood.server.bodies import documented, read_body, validate
 from budwood.server.errors import HttpError, error_response
-from budwood.server.guard import Access, Guard, holds_key
+from budwood.server.guard import PLAYGROUND, Access, Guard, holds_key
 from budwood.server.metrics import RequestLog
 from budwood.server.openai_requests import ChatBody, CompletionBody
-from budwood.server.service import MAIN_NAMES, Exchange, Service
+from budwood.server.service import Exchange, Service
 
 
 class UnloadBody(BaseModel):
@@ -34,13 +37,21 @@ class LoadBody(UnloadBody):
     load_inplace: bool = False
 
 
-def make_app(model: Model, access: Access, max_queue: int) -> FastAPI:
+def import_playground() -> ModuleType:
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    with needs_extra("playground", "The playground"):
+        return import_module("budwood.playground.mounting")
+
+
+def make_app(model: Model, access: Access, max_queue: int = 512, with_playground: bool = False) -> FastAPI:
     silent: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
     app = FastAPI(title="budwood", version=__version__, redoc_url=None, telemetry=silent)
     app.state.service = service = Service(model, max_queue)
     _add_generation(app, service)
     _add_information(app, service, max_queue)
     _add_administration(app, service, access)
+    if with_playground:
+        import_playground().mount(app, PLAYGROUND, model, needs_key=bool(access.api_key))
 
     async def answer_error(request: Request, error: Exception) -> Response:
         return (
@@ -142,8 +153,6 @@ def _add_administration(app: FastAPI, service: Service, access: Access) -> None:
     @app.post("/v1/load_lora_adapter", summary="Load or replace an adapter", openapi_extra=documented(LoadBody))
     async def load_adapter(request: Request) -> Response:
         body = validate(LoadBody, await read_as_admin(request))
-        if body.lora_name in MAIN_NAMES:
-            raise HttpError(400, f"{body.lora_name!r} names the model itself. Choose another name.", "lora_name")
         await service.load(
             partial(service.model.add_adapter, body.lora_name, body.lora_path, replace=body.load_inplace)
         )

@@ -17,9 +17,10 @@ OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 
 
 class HttpError(RequestError):
-    def __init__(self, status: int, message: str, field: str | None = None) -> None:
+    def __init__(self, status: int, message: str, field: str | None = None, scheme: str = "Bearer") -> None:
         super().__init__(message, field)
         self.status = status
+        self.headers = {429: {"Retry-After": str(RETRY_SECONDS)}, 401: {"WWW-Authenticate": scheme}}.get(status)
 
 
 def describe_error(error: Exception, is_openai: bool) -> tuple[int, dict[str, Any]]:
@@ -50,5 +51,4 @@ def describe_error(error: Exception, is_openai: bool) -> tuple[int, dict[str, An
 
 def error_response(error: Exception, path: str) -> JSONResponse:
     status, body = describe_error(error, path.startswith("/v1/"))
-    headers = {429: {"Retry-After": str(RETRY_SECONDS)}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    return JSONResponse(body, status, headers or getattr(error, "headers", None))
+    return JSONResponse(body, status, getattr(error, "headers", None))

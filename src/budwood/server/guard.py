@@ -1,8 +1,10 @@
 """Who may call: keys, and the checks that keep a web page in the user's browser from driving the server."""
 
+import base64
 import hashlib
 import hmac
 import ipaddress
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -11,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from budwood.server.errors import HttpError, error_response
 
+PLAYGROUND = "/playground"
 OPEN_PATHS = ("/", "/health", "/ping", "/docs", "/openapi.json")  # to GET with no key
 
 
@@ -32,10 +35,15 @@ def _host_name(url: str) -> str | None:
         return None
 
 
-def holds_key(headers: Headers, key: str | None) -> bool:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    digests = hashlib.sha256(given.strip().encode("latin-1")).digest(), hashlib.sha256((key or "").encode()).digest()
-    return hmac.compare_digest(*digests) and bool(key) and scheme.lower() == "bearer"
+def holds_key(headers: Headers, key: str | None, scheme: str = "bearer") -> bool:
+    """With `basic`, the key is the password, under any user name."""
+    given_scheme, _, text = headers.get("authorization", "").partition(" ")
+    given = text.strip().encode("latin-1")
+    if scheme == "basic":
+        with suppress(ValueError):
+            given = base64.b64decode(given).partition(b":")[2]
+    digests = hashlib.sha256(given).digest(), hashlib.sha256((key or "").encode()).digest()
+    return hmac.compare_digest(*digests) and bool(key) and given_scheme.lower() == scheme
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,20 @@ class Access:
     any_host: bool = False  # the server was opened to a network, where it goes by names that we cannot know
 
     def check(self, method: str, path: str, headers: Headers) -> None:
-        if self.api_key:
+        if self.api_key and path.startswith(PLAYGROUND):
+            if not holds_key(headers, self.api_key, "basic"):
+                raise HttpError(
+                    401,
+                    "Log in with any name, and the server's key or password.",
+                    scheme='Basic realm="budwood", charset="UTF-8"',
+                )
+            # A browser sends the password by itself, also for another site's page.
+            if (origin := headers.get("origin")) and origin.partition("://")[2] not in (
+                headers.get("host"),
+                headers.get("x-forwarded-host"),
+            ):
+                raise HttpError(403, "Only the playground's own page may call it.")
+        elif self.api_key:
             is_open = method in ("GET", "HEAD") and path in OPEN_PATHS
             if not (is_open or holds_key(headers, self.api_key) or holds_key(headers, self.admin_key)):
                 raise HttpError(401, "Send the server's key in the header `Authorization: Bearer KEY`.")

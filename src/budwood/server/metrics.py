@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from budwood.api import Model, Stream
+from budwood.server.guard import PLAYGROUND
 
 log = logging.getLogger("budwood")
 
@@ -80,4 +81,13 @@ class RequestLog:
             route = getattr(scope.get("route"), "path", "-")
             self._metrics.requests.labels(route, status).inc()
             elapsed = (time.perf_counter() - started) * 1000
-            log.info("%s %s %d %.0f ms%s", scope["method"], route, status, elapsed, scope.get("budwood.note", ""))
+            is_page_part = scope["path"].startswith(PLAYGROUND)
+            log.log(
+                logging.DEBUG if is_page_part else logging.INFO,
+                "%s %s %d %.0f ms%s",
+                scope["method"],
+                route,
+                status,
+                elapsed,
+                scope.get("budwood.note", ""),
+            )

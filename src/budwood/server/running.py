@@ -6,7 +6,7 @@ import signal
 import socket
 
 import uvicorn
-from starlette.types import ASGIApp
+from fastapi import FastAPI
 
 from budwood.errors import BudwoodError
 
@@ -32,16 +32,17 @@ def address(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def make_server(app: ASGIApp) -> uvicorn.Server:
-    return uvicorn.Server(
+def make_server(app: FastAPI) -> uvicorn.Server:
+    app.state.server = uvicorn.Server(
         uvicorn.Config(
             app, log_level="warning", access_log=False, ws="none", server_header=False, proxy_headers=False,
             timeout_keep_alive=75, timeout_graceful_shutdown=DRAIN_SECONDS,
         )
     )  # fmt: skip
+    return app.state.server
 
 
-def run(app: ASGIApp, listener: socket.socket) -> None:
+def run(app: FastAPI, listener: socket.socket) -> None:
     """Until SIGTERM or SIGINT. Requests in flight are finished first."""
     server = make_server(app)
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again after draining

@@ -20,7 +20,6 @@ from budwood.server.bodies import read_body
 from budwood.server.errors import HttpError, describe_error, error_response
 from budwood.server.metrics import Metrics
 
-MAIN_NAMES = (None, "", "tgi", "dummy")
 MAX_SEQUENCES_A_REQUEST = 256
 EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
@@ -44,7 +43,7 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._loader, work, *arguments)
 
     async def finetune(self, name: Any) -> Finetune:
-        adapters, name = self.model.adapters, None if name in MAIN_NAMES else name
+        adapters, name = self.model.adapters, None if name == "" else name
         return adapters.ready(name) or await self.load(adapters.get, name)
 
 

@@ -37,7 +37,7 @@ class _Index:
 class _Words:
     def __init__(self, codec: Codec, words: tuple[str, ...]) -> None:
         self.codec, self.index = codec, _index(codec)
-        spelt = [word.encode() for word in words]
+        spelt = [word.encode() for word in set(words)]
         self.always = np.array([token for word in spelt for token in self.index.containing(word)], int)
         self.longest = max(map(len, spelt))
         self.by_first_byte: dict[int, list[bytes]] = defaultdict(list)

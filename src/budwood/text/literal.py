@@ -26,10 +26,9 @@ class Literal:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         controls = {text.lower() for text in codec.controls.values()}  # a template may change the case
-        self._controls, self._lengths = controls, sorted({len(text) for text in controls})
+        self._controls = re.compile(f"(?={'|'.join(map(re.escape, controls)) or '(?!)'})(?s:.)", re.IGNORECASE)
         self._beginnings = {text[:end] for text in controls for end in range(1, len(text))}
-        openers = "".join({re.escape(text[0]) for text in controls})
-        self._openers = re.compile(f"[{openers}]" if openers else "(?!)", re.IGNORECASE)
+        self._longest = max(map(len, controls), default=0)
 
     def protect(self, value: Any) -> Any:
         """Mark the strings within a JSON value."""
@@ -39,16 +38,12 @@ class Literal:
             return [self.protect(item) for item in value]
         if not isinstance(value, str):
             return value
+        value = self._controls.sub(rf"\g<0>{_MARK}", value)
         end = len(value.rstrip())
-
-        def mark(opener: re.Match[str]) -> str:
-            start = opener.start()
-            rest = value[start : min(end, start + self._lengths[-1])].lower()
-            is_control = any(rest[:length] in self._controls for length in self._lengths)
-            may_be_completed = start + len(rest) >= end and rest in self._beginnings  # by what the template puts next
-            return opener[0] + _MARK * (is_control or may_be_completed)
-
-        return self._openers.sub(mark, value)
+        for start in reversed(range(max(0, end - self._longest), end)):
+            if value[start:end].lower() in self._beginnings:  # what the template puts next could complete it
+                return value[: start + 1] + _MARK + value[start + 1 :]
+        return value
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         codec = self._codec

@@ -15,7 +15,7 @@ ITEMS_A_THREAD = 4
 
 
 class Heads(NamedTuple):
-    count: int  # of KV heads
+    kv: int
     group: int  # query heads that share one
     size: int  # padded
 
@@ -106,7 +106,7 @@ class Sequences(Record):
         self._positions[: len(positions)], self._row_pages[: len(positions)] = positions, row_pages
         self._blocks[: len(blocks)] = blocks
         self.set(block_count=len(blocks), pages=np.array(pages, np.int64), split_count=0)
-        if threads > 1 and len(blocks) * heads.count < ITEMS_A_THREAD * threads:
+        if threads > 1 and len(blocks) * heads.kv < ITEMS_A_THREAD * threads:
             self._split(blocks, heads)
 
     def _split(self, blocks: list[tuple[int, ...]], heads: Heads) -> None:
@@ -115,7 +115,7 @@ class Sequences(Record):
         for index, (_, count, position, *_) in enumerate(blocks):
             if (spans := -(-(position + count) // SPAN)) > 1:
                 splits += [(index, span * SPAN) for span in range(spans)]
-                offsets[index], size = size, size + spans * heads.count * count * heads.group * (heads.size + 2) * 4
+                offsets[index], size = size, size + spans * heads.kv * count * heads.group * (heads.size + 2) * 4
         if size > len(self._parts):
             self._parts = np.zeros(2 * size, np.uint8)
         for index, offset in offsets.items():

@@ -30,7 +30,10 @@ def compile_apart(isa: Isa) -> bytes:
     """In a process of its own, which takes the compiler's memory away with it."""
     log.info("Compiling the %s kernels. This happens once.", isa.name)
     command = [sys.executable, "-P", "-m", "budwood.backends.cpu.compiler", isa.name]
-    return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    done = subprocess.run(command, capture_output=True, check=False)  # captured, so that Ctrl-C prints nothing
+    if done.returncode:
+        raise RuntimeError(f"The {isa.name} kernels did not compile:\n{done.stderr.decode(errors='replace')}")
+    return done.stdout
 
 
 @cache

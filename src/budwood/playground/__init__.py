@@ -1,0 +1,1 @@
+"""A page for trying fine-tunes side by side, on Gradio."""

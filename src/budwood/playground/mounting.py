@@ -1,0 +1,79 @@
+"""Puts the page on a server, with all of Gradio closed that the page does not use."""
+
+import asyncio
+import re
+import secrets
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import gradio as gr
+from fastapi import FastAPI
+from starlette.datastructures import MutableHeaders
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from budwood.api import Model
+from budwood.errors import BudwoodError, first_line
+from budwood.playground.page import Page
+
+# The browser fetches from this server alone, whatever ends up on the page.
+POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'; form-action 'self'"
+USED_CALLS = re.compile(r"(queue/(join|data)|heartbeat/\w+|cancel|reset|info|run/predict)/?")
+STYLE = """
+.gradio-container { max-width: 1280px !important; width: 100% !important; margin: auto; }
+h1 { margin: 0 !important; }
+.note { opacity: 0.75; margin: 0 !important; font-size: var(--text-sm); white-space: pre-line; }
+.failed { color: var(--error-text-color) !important; }
+.code textarea { font-family: var(--font-mono); }
+.message span { white-space: pre-wrap; font-size: var(--text-md); }
+.html-container { padding: 0 !important; }
+input[role="listbox"], input[role="combobox"] { text-overflow: ellipsis; padding-right: 2em !important; }
+footer { display: none !important; }
+"""
+
+
+async def _receive_until_stopping(receive: Receive, server: Any) -> Message:
+    """An open page keeps a connection for ever, which must not keep the server from stopping."""
+    while not server.should_exit:
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(receive(), 0.5)
+    return {"type": "http.disconnect"}
+
+
+class Confined:
+    def __init__(self, app: ASGIApp, path: str) -> None:
+        self._app, self._path = app, path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["Content-Security-Policy"] = POLICY
+            await send(message)
+
+        if scope["type"] != "http" or not scope["path"].startswith(self._path):
+            return await self._app(scope, receive, send)
+        _, is_call, call = scope["path"].partition("/gradio_api/")
+        if call.startswith("heartbeat/") and (server := getattr(scope["app"].state, "server", None)):
+            receive = partial(_receive_until_stopping, receive, server)
+        is_closed = is_call and not USED_CALLS.fullmatch(call)  # such as uploads, files and the proxy
+        await (PlainTextResponse("Not Found", 404) if is_closed else self._app)(scope, receive, send_with_policy)
+
+
+def mount(app: FastAPI, path: str, model: Model, needs_key: bool) -> None:
+    blocks = Page(model, needs_key).blocks.queue(default_concurrency_limit=16, max_size=64, api_open=False)
+    theme = gr.themes.Default(
+        primary_hue="green", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+    )
+    gr.mount_gradio_app(
+        app, blocks, path, theme=theme, css=STYLE, ssr_mode=False, mcp_server=False, enable_monitoring=False
+    )
+    app.add_middleware(Confined, path=path)
+
+
+def share(port: int) -> str:
+    """A public address, through Gradio's tunnel."""
+    try:
+        return gr.networking.setup_tunnel("127.0.0.1", port, secrets.token_urlsafe(32), None, None)
+    except Exception as error:
+        raise BudwoodError(f"Cannot make a shared link: {first_line(error)}") from error
