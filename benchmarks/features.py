@@ -1,7 +1,6 @@
 """budwood by itself: against the machine's limits, through each interface, and off the standard workloads.
 
-Rates that are compared are taken in turn, several times over, and the best of each counts: other tenants of a
-machine can only slow a run down.
+Rates that are compared are taken in turn, several times over, since a shared machine's speed drifts.
 """
 
 import argparse
@@ -58,6 +57,12 @@ def in_turn(cases, rounds=3):
         {name: measure(work, next(RUNS), ask)["rate"] for name, (work, ask) in cases.items()} for _ in range(rounds)
     ]
     return {name: max(each[name] for each in rates) for name in cases}
+
+
+def ratio(case, baseline, rounds):
+    """The median of the case's rate over the mean of the baseline's just before and after it."""
+    rates = [measure(work, next(RUNS), ask)["rate"] for work, ask in [baseline, case] * rounds + [baseline]]
+    return float(np.median([2 * rates[i] / (rates[i - 1] + rates[i + 1]) for i in range(1, len(rates), 2)]))
 
 
 def passage(model, tokens):
@@ -159,13 +164,10 @@ def interfaces():
 
 def controls():
     with load(speculate=False) as model:
-        cases = {
-            name: (DECODING._replace(sampling=SAMPLED | extra), in_process(model))
-            for name, extra in ({"": {}} | CONTROLS).items()
-        }
-        rates = in_turn(cases, 5)
-    for name in CONTROLS:
-        say(f"Cost of {name}, 16 clients decoding", f"{1 - rates[name] / rates['']:.0%}")
+        ask = in_process(model)
+        for name, extra in CONTROLS.items():
+            share = ratio((DECODING._replace(sampling=SAMPLED | extra), ask), (DECODING, ask), 5)
+            say(f"Cost of {name}", f"{1 - share:.0%}")
 
 
 def adapters():
@@ -219,8 +221,7 @@ def speculation():
     }
     with load() as on, load(speculate=False) as off:
         for label, work in works.items():
-            rates = in_turn({"on": (work, in_process(on)), "off": (work, in_process(off))}, 4)
-            say(f"Speculation on, off: {label}", "{on:.0f}, {off:.0f} tokens/s".format(**rates))
+            say(f"Speculation: {label}", f"{ratio((work, in_process(on)), (work, in_process(off)), 7) - 1:+.0%}")
 
 
 PARTS = {

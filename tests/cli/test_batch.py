@@ -1,8 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 from support.commands import assert_refused, budwood
-from support.real import chat
+from support.real import PIRATE, chat
 
 from budwood.cli.rows import read_rows
 from budwood.errors import BudwoodError
@@ -86,6 +87,17 @@ def test_an_unrelated_file_is_left_alone(run, content):
     run.out.write_bytes(content)
     assert_refused(run('{"prompt": "a"}'), "Name another file")
     assert run.out.read_bytes() == content
+
+
+def test_output_of_format_version_1_resumes(tmp_path):
+    stored = (Path(__file__).parent / "version-1.jsonl").read_text()
+    (tmp_path / "in.csv").write_text("id,instruction\n1,Name a fruit.\n2,Name a fish.\n")
+    (tmp_path / "out.jsonl").write_text(stored)
+    done = budwood(
+        "batch", PIRATE, tmp_path / "in.csv", tmp_path / "out.jsonl", "--recipe", "alpaca", "--max-new-tokens", 4
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "out.jsonl").read_text().removeprefix(stored))["id"] == "2"
 
 
 def test_no_input_column(run):

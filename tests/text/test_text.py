@@ -113,6 +113,16 @@ def test_bans_forbid_no_more_than_the_word(styled):
     assert styled.generate("a", bad_words=["Abort"], choice=["Abor, abort"]).text == "Abor, abort"
 
 
+@given(seed=st.integers(0, 999), top_k=st.sampled_from([1, 5, 40]), regex=st.sampled_from(["[^a]{0,30}", "[a-z ]+é?"]))
+def test_checking_the_best_tokens_equals_masking_all(styled, seed, top_k, regex):
+    options = {"regex": regex, "temperature": 1, "seed": seed, "top_k": top_k, "max_new_tokens": 20}
+    options["logit_bias"] = {EOS: 2, END_OF_TURN: 2, BOS: 2}
+    quick = styled.generate("a", **options).token_ids
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("budwood.text.grammar.FEW", 0)
+        assert styled.generate("a", **options).token_ids == quick
+
+
 def test_structured_output(styled):
     schema = {
         "type": "object",

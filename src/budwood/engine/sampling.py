@@ -9,6 +9,7 @@ import numpy as np
 from budwood.settings import Settings
 
 FOLDS = 64
+LOWEST = np.finfo(np.float32).min
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # these are SplitMix64's constants
 MIXERS = ((np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB)))
 
@@ -33,8 +34,8 @@ def top_ids(scores: np.ndarray, count: int) -> np.ndarray:
     # At least `count` scores reach the count-th highest of the folded maxima, which are quick to find.
     maxima = scores[: FOLDS * width].reshape(FOLDS, width).max(axis=0) if 2 * count <= width else scores.copy()
     maxima.partition(-count)
-    ids = (scores >= maxima[-count]).nonzero()[0]
-    if len(ids) == count:
+    ids = (scores >= max(maxima[-count], LOWEST)).nonzero()[0]  # banned tokens need not tie
+    if len(ids) <= count:
         return ids
     values = scores[ids]
     return ids[values >= np.partition(values, -count)[-count]]

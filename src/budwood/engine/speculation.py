@@ -18,6 +18,7 @@ MATCHED = 8  # tokens of a match that are worth telling apart
 REMEMBERED = 12  # successors of one context
 MAX_ADAPTERS, MAX_CONTEXTS = 8, 10_000  # whose successors are kept, and how many for each
 MEMORY_BAR = 0.4  # where a row costs more than this many tokens, only copies are worth guessing
+HOPELESS = 0.06  # with less luck than this, guessing costs more than it saves, and is tried only now and then
 LONG_STEP = 24  # rows at which arithmetic, and not memory, bounds a step
 
 
@@ -60,6 +61,7 @@ class Speculation:
         self.successors: Callable[[str], Successors] = lru_cache(MAX_ADAPTERS)(lambda _digest: Successors())
         self._record: dict[Hashable, list[float]] = defaultdict(lambda: [0.0, 0.0])  # by kind: right, tried
         self._row_seconds = self._step_seconds = 0.0
+        self.luck = 2 * HOPELESS  # the share of recent guesses that were right
         self.bar, self.cheap_rows = 1.0, 0  # the tokens that a row's time is worth; rows that cost a part of that
 
     def time_step(self, seconds: float, sequences: int, rows: int, drafted: int) -> None:
@@ -73,12 +75,16 @@ class Speculation:
         self.cheap_rows = max(0, int(0.6 * step / row / sequences) - 1)
         self.bar = 1.4 * row * sequences / step
 
+    def remembers(self, position: int) -> bool:
+        """Whether successors are worth learning and asking at this position."""
+        return self.bar < MEMORY_BAR and (self.luck > HOPELESS or position % 8 == 0)
+
     def chance(self, kind: Hashable, prior: float) -> float:
         right, tried = self._record[kind]
         return (right + 4 * prior) / (tried + 4)
 
     def judge(self, kind: Hashable, was_right: bool) -> None:
-        record = self._record[kind]
+        record, self.luck = self._record[kind], 0.97 * self.luck + 0.03 * was_right
         record[:] = 0.99 * record[0] + was_right, 0.99 * record[1] + 1
 
 
@@ -96,7 +102,7 @@ class Drafter:
         if self._guesses:
             guess, kind = self._guesses.pop(0)
             self._shared.judge(kind, guess == token)
-        if self._shared.bar < MEMORY_BAR:
+        if self._shared.remembers(len(tokens)):
             self._successors.learn(tokens, ids, weights)
 
     def draft(self, tokens: list[int], room: int) -> list[int]:
@@ -135,7 +141,7 @@ class Drafter:
     ) -> tuple[int, Hashable, float] | None:
         """A token, its kind, and its chance before any guess of that kind has been judged."""
         samples, copy_share = self._bits is not None, matched / (matched + 2.5)
-        if matched >= 4 or self._shared.bar >= MEMORY_BAR:
+        if matched >= 4 or not self._shared.remembers(position):
             return None if copied is None else (copied, (samples, matched), copy_share)
         shares, context = self._successors.predict(recent)
         if copied is not None:

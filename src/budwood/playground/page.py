@@ -71,7 +71,7 @@ class Page:
             )
             with gr.Row():
                 self._send = gr.Button("Send", variant="primary", min_width=80)
-                self._stops, self._clear = [gr.Button("Stop", min_width=80)], gr.Button("New chat", min_width=80)
+                self._stops, self._clear = [gr.Button("Stop", min_width=80)], gr.Button("Clear", min_width=80)
 
     def _add_answers(self, mode: str, action: str) -> tuple[gr.Button, list[Any]]:
         with gr.Row():
