@@ -12,6 +12,7 @@ CLEAN = 'id,prompt,adapter\n1,"é, two\nlines",one\n2,b,\n'
 SAVED = {
     "excel.CSV": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "semicolons.csv": 'sep=;\n\nID ;Prompt;Adapter;\n1;"é, two\nlines";one;\n;;;\n2;b\n\n',
+    "spaces.csv": 'id, prompt, adapter\n1, "é, two\nlines", one\n2, b, ',
     "tabs.txt": 'id\tprompt\tadapter\r1\t"é, two\rlines"\tone\r2\tb\t',
     "lines.jsonl": '\ufeff{"id": "1", "prompt": "é, two\\nlines", "adapter": "one"}\r\n\r\n'
     '{"id": "2", "prompt": "b", "adapter": ""}',

@@ -88,6 +88,17 @@ def test_rope_scaling(tiny, tmp_path, kind, spelling):
         assert oracle.kl(oracle.logits(oracle.reference(folder), IDS), model.logits(IDS)) < 1e-7
 
 
+def test_phi_3s_own_spelling_of_longrope(tiny, tmp_path):
+    path = tiny.copy(tiny.base("phi3"), tmp_path / "model") / "config.json"
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key != "rope_parameters"}
+    scaling = {"type": "longrope", "short_factor": [1 + i / 8 for i in range(12)], "long_factor": [9.0] * 12}
+    config |= {"rope_scaling": scaling, "partial_rotary_factor": 0.75, "original_max_position_embeddings": 320}
+    path.write_text(json.dumps(config))
+    with budwood.load(path.parent, quantize="none") as model:
+        assert oracle.kl(oracle.logits(oracle.reference(path.parent), IDS), model.logits(IDS)) < 1e-7
+        assert model.context == 320
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sharded_16_bit_checkpoint(tiny, tmp_path, dtype):
     oracle.reference(tiny.base()).to(dtype).save_pretrained(tmp_path, max_shard_size="200KB")

@@ -25,6 +25,7 @@ def test_saved_on_windows(tmp_path, name):
         ("version = 1\n[prompt]\ntemplate = '{{ a'", "not a valid template"),
         ("version = 1\n[prompt]\ntemplate = '{question}'", "uses no field"),
         ("version = 1\n[prompt]\ntemplate = '{{ question }}'\nstring = 'questoin'", "Did you mean 'question'"),
+        ("version = 1\n[prompt]\ntemplate = '{{ q }}'\nstring = ''", "the field '' is unknown"),
         ("version = 1\n[prompt]\ntrim = 'keep_end'", "Did you mean 'keep-end'"),
         ("version = 1\n[generation]\ntemprature = 1", "Did you mean 'temperature'"),
         ("version = 1\n[generation]\ntop_p = 7", "top_p must be a number from 0 to 1"),

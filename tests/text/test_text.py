@@ -4,9 +4,10 @@ import json
 import re
 
 import pytest
+import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
-from support.real import SMOL, chat
+from support.real import PROSE, SMOL, chat
 from support.tiny import BOS, CONTROLS, END_OF_TURN, EOS, make_tokenizer
 from transformers import AutoTokenizer
 
@@ -59,6 +60,22 @@ def test_two_fields_cannot_spell_a_control_token_together(styled, first, second)
     literal = styled.adapters.main.language.literal
     ids = literal.encode(literal.protect(first.upper()).strip().lower() + literal.protect(second), False)
     assert min(ids, default=9) >= len(CONTROLS)
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tiny, tmp_path):
+    folder = tiny.copy(tiny.base(), tmp_path / "llama-2")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    with (folder / "tokenizer.model").open("wb") as file:
+        options = {"model_type": "bpe", "vocab_size": 700, "byte_fallback": True, "minloglevel": 2}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(PROSE.split(". ")), model_writer=file, **options
+        )
+    text = "The value of an object, é😀"
+    with budwood.load(folder) as model:
+        assert prompt_ids(model, text) == AutoTokenizer.from_pretrained(folder)(text).input_ids
+        assert prompt_ids(model, text)[1:] == sentencepiece.SentencePieceProcessor(str(file.name)).encode(text)
+        assert model.generate("a", choice=[f" {text}"]).text == f" {text}"
 
 
 def test_no_doubled_bos(styled):

@@ -53,7 +53,7 @@ def batch(
                 file.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
                 file.flush()
                 failed += "error" in line
-    log.info("%s has %d rows%s.", target, total, f", {failed} of them with an error" * bool(failed))
+    log.info("Rows in %s: %d%s.", target, total, f", {failed} of them with an error" * bool(failed))
 
 
 def _job_digest(model: "Model", options: dict[str, Any]) -> str:

@@ -28,6 +28,7 @@ for command in (run, serve, batch, check, play, init):
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # every file is written so that a sudden end loses nothing
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     log = logging.getLogger("budwood")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -77,7 +77,10 @@ def _csv_rows(lines: Iterator[str], skipped: int, path: Path) -> Iterator[Row]:
     else:
         separator = max(SEPARATORS, key=lambda one: len(next(csv.reader([first], delimiter=one), [])))
         lines = chain([first], lines)
-    reader, header = csv.reader(lines, delimiter=separator, strict=True), None
+    reader, header = (
+        csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True),
+        None,
+    )
     try:
         for cells in reader:
             number = skipped + reader.line_num

@@ -45,7 +45,6 @@ def run(
         prompt = read_stream(sys.stdin.buffer, "The standard input")
     if prompt is not None and not prompt.strip():
         raise BudwoodError("The prompt is empty.")
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     with open_model(model, loading) as loaded:
         opening = [] if system is None else [{"role": "system", "content": system}]
         if fields:

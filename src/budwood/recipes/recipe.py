@@ -193,7 +193,7 @@ def _check_prompt(prompt: PromptRules, defaults: Mapping[str, Any]) -> dict[str,
             raise LoadError(f"prompt.{key} uses no field. Write a field as {{{{ name }}}}.")
     for role in prompt.messages:
         _one_of("the role", role, ("system", "user"))
-    for name in (*defaults, *prompt.messages.values(), *filter(None, (prompt.string, prompt.trim_field))):
+    for name in (*defaults, *prompt.messages.values(), *{prompt.string, prompt.trim_field} - {None}):
         _one_of("the field", name, fields)
     if (prompt.trim == "field") != (prompt.trim_field is not None):
         raise LoadError('prompt.trim = "field" and prompt.trim_field go together.')
