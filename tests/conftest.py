@@ -4,10 +4,11 @@ import tempfile
 import hypothesis
 import pytest
 
-CACHE = tempfile.TemporaryDirectory(prefix="budwood-tests-")
-for name in [name for name in os.environ if name.startswith("BUDWOOD_")]:
-    del os.environ[name]
-os.environ.update(BUDWOOD_CACHE=CACHE.name, HF_HUB_DISABLE_PROGRESS_BARS="1", NO_PROXY="127.0.0.1,localhost")
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit all this, and so share one cache
+    CACHE = tempfile.TemporaryDirectory(prefix="budwood-tests-")
+    for name in [name for name in os.environ if name.startswith("BUDWOOD_")]:
+        del os.environ[name]
+    os.environ.update(BUDWOOD_CACHE=CACHE.name, HF_HUB_DISABLE_PROGRESS_BARS="1", NO_PROXY="127.0.0.1,localhost")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
