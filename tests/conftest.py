@@ -1,7 +1,7 @@
 import os
 import tempfile
+from contextlib import suppress
 
-import hypothesis
 import pytest
 
 if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit all this, and so share one cache
@@ -10,8 +10,20 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit all this, and
         del os.environ[name]
     os.environ.update(BUDWOOD_CACHE=CACHE.name, HF_HUB_DISABLE_PROGRESS_BARS="1", NO_PROXY="127.0.0.1,localhost")
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-hypothesis.settings.load_profile("seeded")
+with suppress(ImportError):  # the GPU's tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/cuda on a GPU, not in Triton's interpreter")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 
 @pytest.fixture(scope="session")

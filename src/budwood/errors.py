@@ -50,6 +50,10 @@ class EngineError(BudwoodError):
     """The engine has stopped, or could not finish a valid request."""
 
 
+class NoRoomError(EngineError):
+    """The device ran out of memory in a step. Its requests fail, and the engine goes on."""
+
+
 def first_line(error: BaseException) -> str:
     """What a library's error says, cut to fit in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

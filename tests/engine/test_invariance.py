@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import budwood
-from budwood.api import runners
+from budwood.api import devices
 
 TEXT = np.random.default_rng(1).integers(5, 40, 700).tolist()
 PAGE_BYTES = {"none": 8192 + 32 * 1024, "nf4": 8192 + 16 * 1024, "int8": 8192 + 16 * 1024}
@@ -26,7 +26,7 @@ REQUESTS = st.lists(
 
 def open_model(tiny, quantize, rows, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runners, "MAX_ROWS", rows)
+        patch.setattr(devices, "CPU_ROWS", rows)
         model = budwood.load(tiny.base(), quantize=quantize, **options)
     for kind in ("plain", "dora"):
         model.add_adapter(kind, tiny.adapter(kind))

@@ -46,8 +46,9 @@ def assert_close(actual, expected, share):
     assert errors.max() < share
 
 
-def check_linear(backend, kind, activation, rounding=1e-5):
-    random, inputs, outputs, exact = np.random.default_rng(0), 200, 150, "float" in kind
+def check_linear(backend, kind, activation, rounding=1e-5, quantised_rounding=0.025, inputs=200):
+    """The CPU rounds the activations of a quantised matrix to 8 bits."""
+    random, outputs, exact = np.random.default_rng(0), 150, "float" in kind
     parts = [matrix(backend, normal(random, outputs, inputs, spread=0.1), kind) for _ in range(2 if activation else 1)]
     bias = normal(random, outputs)
     linear = Linear("linear", inputs, tuple(part for part, _ in parts), (bias, None)[: len(parts)])
@@ -67,7 +68,7 @@ def check_linear(backend, kind, activation, rounding=1e-5):
     for counts in ([1, 0, 0], [0, 1, 1], [3, 9, 21], [2, 5, 0], [4, 2, 7]):
         x = normal(random, sum(counts), inputs) + 0.5
         segments = [Segment(0, n, 0, [0], table) for n, table in zip(counts, [None, *tables], strict=True) if n]
-        actual = program.run(x, segments)[0]
+        actual = program.run(x, segments)[0][:]
         x = x - x.mean(axis=1, keepdims=True) * norm.centred
         x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * norm.weight + norm.bias
         results = [x @ dense.T for _, dense in parts]
@@ -78,7 +79,7 @@ def check_linear(backend, kind, activation, rounding=1e-5):
                 )
         results[0] += bias
         expected = ACTIVATIONS[activation](results[0]) * results[1] if activation else results[0]
-        assert_close(actual, expected, rounding if exact else 0.025)  # 8-bit activations
+        assert_close(actual, expected, rounding if exact else quantised_rounding)
     program.close()
 
 
@@ -118,7 +119,7 @@ def check_attention(backend, attention, exact, rounding=1e-4, length=600):
         rows = [min(int(random.choice([1, 1, 5, 70, 128])), length - start) for start in done]
         segments = [Segment(done[i], rows[i], 0, pages[i], None) for i in (0, 1) if rows[i]]
         result = program.run(np.concatenate([inputs[i, done[i] : done[i] + rows[i]] for i in (0, 1)]), segments)[0]
-        for i, part in enumerate(np.split(result.copy(), [rows[0]])):
+        for i, part in enumerate(np.split(result[:].copy(), [rows[0]])):
             outputs[i].append(part)
             done[i] += rows[i]
     program.close()

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from budwood.api.adapters import Adapters
+from budwood.api.devices import find_card
 from budwood.api.model import Model
 from budwood.api.runners import Hardware, load_base
 from budwood.checkpoints.locate import Name, Source, locate
@@ -42,8 +43,7 @@ def load(
 ) -> Model:
     """`model` is a folder or a Hub id: a base, a merged model, or an adapter, whose base is then found."""
     started = time.perf_counter()
-    if device not in ("auto", "cpu"):
-        raise LoadError(f"There is no device {device!r}. Choose from auto, cpu.")
+    card = find_card(device)
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise LoadError(f"threads must be from 1 to {MAX_THREADS}.")
     if adapter_dir is not None and not os.path.isdir(adapter_dir):
@@ -59,7 +59,7 @@ def load(
         raise LoadError(f"{source.name} is a whole model, not an adapter, so it takes no base.")
     base_source = _find_base(source, base, trust_remote_code) if source.is_adapter else source
     base_recipe = recipe_in(base_source.folder) if source.is_adapter else main_recipe
-    hardware = Hardware(device, threads or usable_cores(), kv_bytes)
+    hardware = Hardware(card, threads or usable_cores(), kv_bytes)
     quantize = quantize or main_recipe.quantize or "auto"
     loaded = load_base(base_source, base_recipe, quantize, hardware, trust_remote_code)
     try:

@@ -1,31 +1,31 @@
 """Puts a base on a runner: our own decoder where it can, and transformers otherwise."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.api.base import Base
+from budwood.api.devices import CPU_KV_TOKENS, on_card, on_cpu
 from budwood.api.finetune import Finetune, Language, read_defaults
-from budwood.backends.cpu.backend import CpuBackend
 from budwood.backends.interface import PAGE_TOKENS
 from budwood.checkpoints.description import describe
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.quantize import QUANTIZATIONS
 from budwood.decoder.architecture import Architecture
 from budwood.decoder.decoder import Decoder
-from budwood.decoder.weights import Checkpoint, Weights
+from budwood.decoder.weights import Checkpoint
 from budwood.engine.pages import PagedRunner, pages_for
 from budwood.errors import BudwoodError, LoadError, UnsupportedError, needs_extra
 from budwood.machine import available_memory, format_size
 from budwood.recipes.recipe import Recipe
 
-log = logging.getLogger("budwood")
+if TYPE_CHECKING:
+    from budwood.backends.cuda.card import Card
 
-MAX_ROWS = 256  # tokens in one step
-KV_TOKENS = 16384  # held by default, or the model's context if that is longer
+log = logging.getLogger("budwood")
 
 
 class Hardware(NamedTuple):
-    device: str
+    card: "Card | None"
     threads: int
     kv_bytes: int | None
 
@@ -43,40 +43,39 @@ def load_base(source: Source, recipe: Recipe, quantize: str, hardware: Hardware,
         if remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
             raise UnsupportedError("code of its own")
         checkpoint = Checkpoint(source, Architecture(config, source.name))
+        card = hardware.card
+        placed = on_card(checkpoint, quantize, card) if card else on_cpu(checkpoint, quantize, hardware.threads)
     except UnsupportedError as lack:
         with needs_extra("torch", f"{source.name} has {lack}, so it runs through transformers. That"):
             from budwood.fallback.model import TorchModel
             from budwood.fallback.runner import TorchRunner
         log.warning("%s has %s, so it runs through transformers, which is the slower path.", source.name, lack)
-        model = TorchModel(source, quantize, hardware.device, hardware.threads, remote_code)
-        pages = _page_count(model.kv_bytes_per_token * PAGE_TOKENS, model.context, available_memory(), hardware)
+        model = TorchModel(source, quantize, hardware.card is not None, hardware.threads, remote_code)
+        page_bytes, tokens = model.kv_bytes_per_token * PAGE_TOKENS, max(model.context, CPU_KV_TOKENS)
+        pages = _page_count(page_bytes, model.context, tokens, available_memory(), hardware.kv_bytes)
         return Base(
             finetune(model.base), TorchRunner(model.context, pages * PAGE_TOKENS), model, model.digest, model.quantize,
             model.device_name, model.nbytes, model.sizes, model.kv_bytes_per_token, False, remote_code,
         )  # fmt: skip
 
-    backend = CpuBackend(hardware.threads)
-    weights = Weights(checkpoint, checkpoint.choose(quantize), backend)
-    decoder, kinds = (
-        Decoder(weights, MAX_ROWS),
-        ("none", checkpoint.stored_kind) if checkpoint.stored_kind else QUANTIZATIONS[1:],
-    )
-    page_bytes = decoder.program.page_bytes
+    weights, kinds = placed.weights, ("none", checkpoint.stored_kind) if checkpoint.stored_kind else QUANTIZATIONS[1:]
+    decoder = Decoder(weights, placed.max_rows)
+    page_bytes, context = decoder.program.page_bytes, weights.architecture.context
     try:
-        pages = _page_count(page_bytes, weights.architecture.context, available_memory() - weights.nbytes, hardware)
+        pages = _page_count(page_bytes, context, placed.kv_tokens, placed.free_memory(), hardware.kv_bytes)
         return Base(
             finetune(decoder.base), PagedRunner(decoder, pages), decoder, checkpoint.tensors.digest, weights.quantize,
-            backend.name, weights.nbytes, {kind: checkpoint.size(kind) for kind in kinds}, page_bytes // PAGE_TOKENS,
-            True, remote_code,
+            weights.backend.name, weights.nbytes, {kind: checkpoint.size(kind) for kind in kinds},
+            page_bytes // PAGE_TOKENS, True, remote_code,
         )  # fmt: skip
     except BaseException:
         decoder.program.close()
         raise
 
 
-def _page_count(page_bytes: int, context: int, free: int, hardware: Hardware) -> int:
-    if (kv_bytes := hardware.kv_bytes) is None:
-        kv_bytes = min(pages_for(max(context, KV_TOKENS)) * page_bytes, max(free // 2, page_bytes))
+def _page_count(page_bytes: int, context: int, wanted_tokens: int, free: int, kv_bytes: int | None) -> int:
+    if kv_bytes is None:
+        kv_bytes = min(pages_for(wanted_tokens) * page_bytes, max(free // 2, page_bytes))
     elif kv_bytes > free:
         raise BudwoodError(f"The KV memory is {format_size(kv_bytes)}, but {format_size(max(free, 0))} is free.")
     if not (count := kv_bytes // page_bytes):

@@ -9,8 +9,10 @@ import numpy as np
 from budwood.checkpoints.quantize import Quantized
 
 PAGE_TOKENS = 32
+SHORTLIST = 128  # the highest scores of a row, which are all that most draws need
+SHORTLISTED = np.dtype([("id", np.int32), ("score", np.float32)])
 
-Tensor = Any  # float32 [rows of the batch, width], in a form private to the back end
+Tensor = Any  # [rows of the batch, width], in a form private to the back end
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +107,13 @@ class Operations(Protocol):
         """Keep only the rows that need logits."""
 
 
+class Output(Protocol):
+    """An array, or rows on a device. Those also have `shortlist()`: SHORTLISTED [rows, SHORTLIST], in order of id."""
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray:
+        """float32 [rows, width]"""
+
+
 class Program(Protocol):
     """A recorded forward pass, with the KV pages that it reads and writes."""
 
@@ -117,7 +126,7 @@ class Program(Protocol):
     def prepare(self, patch: Patch) -> Patched:
         """Safe to call while another thread runs the program."""
 
-    def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> list[np.ndarray]:
+    def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> Sequence[Output]:
         """The recorded outputs. They are valid until the next run."""
 
     def close(self) -> None: ...
@@ -131,4 +140,4 @@ class Backend(Protocol):
         """Lay out [outputs, inputs]. A matrix may be packed in slices of any multiple of 64 outputs."""
 
     def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> Program:
-        """`exact` keeps KV and adapters in float32 instead of 16 bits."""
+        """`exact` keeps KV and adapters as wide as the activations, where those have more than 16 bits."""

@@ -24,7 +24,7 @@ LOADING: Options = {
     "base": (str, "The adapter's base, in place of the one that it names.", "MODEL"),
     "revision": (str, "MODEL's branch, tag or commit on the Hub.", "NAME"),
     "recipe": (str, "A built-in recipe or a file, in place of MODEL's budwood.toml.", "NAME|FILE"),
-    "device": (str, "auto (the default) or cpu.", "NAME"),
+    "device": (str, "auto (the default), cpu or cuda.", "NAME"),
     "threads": (int, "By default, one for each usable core.", "N"),
     "kv_memory": (str, "The most memory for KV, such as 2GB.", "SIZE"),
     "safety": (list[str], "A safety checker. Repeatable. `none` turns the recipes' off.", "NAME"),

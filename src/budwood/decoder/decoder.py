@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from budwood import cache
-from budwood.backends.interface import Segment
+from budwood.backends.interface import Output, Segment
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.peft_config import LoraConfig
 from budwood.checkpoints.tensors import Tensors
@@ -28,6 +28,7 @@ class Run(NamedTuple):
     scored: int  # how many of the last tokens need logits
     pages: Sequence[int]
     adapter: Adapter
+    brief: bool = False  # a shortlist of each row will do
 
 
 class Decoder:
@@ -44,17 +45,22 @@ class Decoder:
         return build_adapter(changes, digest, self.weights, self.program)
 
     def forward(self, runs: Sequence[Run]) -> list[np.ndarray]:
-        """Each run's logits, [scored, its adapter's vocabulary]. They are valid until the next call."""
+        """Each run's logits, [scored, its adapter's vocabulary], or a shortlist. They last until the next call."""
         order = sorted(range(len(runs)), key=lambda index: runs[index].adapter.digest)  # an adapter's rows adjoin
         ordered = [runs[index] for index in order]
         segments = [Segment(run.start, len(run.tokens), run.scored, run.pages, run.adapter.patched) for run in ordered]
         logits, hidden = self.program.run(
             np.concatenate([self._embed(list(same)) for _, same in groupby(ordered, attrgetter("adapter"))]), segments
         )
-        results, end = {}, 0
+        results, end, shortlist = {}, 0, None
         for index, run in zip(order, ordered, strict=True):
             rows = slice(end, end := end + run.scored)
-            results[index] = self._finish(logits[rows], hidden[rows], run.adapter)
+            if run.brief and hasattr(logits, "shortlist") and self._scores_whole_head(run.adapter):
+                shortlist = logits.shortlist() if shortlist is None else shortlist
+                shortlist["score"][rows] = self._cap(shortlist["score"][rows])
+                results[index] = shortlist[rows]
+            else:
+                results[index] = self._cap(self._fit_head(logits[rows], hidden, rows, run.adapter))
         return [results[index] for index in range(len(runs))]
 
     def _embed(self, runs: list[Run]) -> np.ndarray:
@@ -69,12 +75,17 @@ class Decoder:
             )
         return rows
 
-    def _finish(self, logits: np.ndarray, hidden: np.ndarray, adapter: Adapter) -> np.ndarray:
+    def _scores_whole_head(self, adapter: Adapter) -> bool:
+        return adapter.vocabulary == self.architecture.vocabulary and not len(adapter.head_ids)
+
+    def _fit_head(self, logits: np.ndarray, hidden: Output, rows: slice, adapter: Adapter) -> np.ndarray:
         if (added := adapter.vocabulary - logits.shape[1]) != 0:
             logits = np.pad(logits, ((0, 0), (0, added))) if added > 0 else logits[:, :added]
         if len(adapter.head_ids):
-            for row, state in zip(logits, hidden, strict=True):
+            for row, state in zip(logits, hidden[rows], strict=True):
                 row[adapter.head_ids] = np.einsum("vh,h->v", adapter.head_rows, state) + adapter.head_bias
-        if cap := self.architecture.logit_cap:
-            logits = np.tanh(logits / np.float32(cap)) * np.float32(cap)
         return logits
+
+    def _cap(self, logits: np.ndarray) -> np.ndarray:
+        cap = self.architecture.logit_cap
+        return np.tanh(logits / np.float32(cap)) * np.float32(cap) if cap else logits

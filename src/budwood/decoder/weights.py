@@ -70,18 +70,19 @@ class Checkpoint:
     def kind(self, module: str, quantize: str) -> str:
         return self.matrices[module].kind(self.wanted(module, quantize))
 
-    def size(self, quantize: str) -> int:
-        sizes = [m.outputs * m.inputs * BYTES.get(self.kind(name, quantize), 2) for name, m in self.matrices.items()]
-        return int(sum(sizes))
+    def size(self, quantize: str, widest: int = 4) -> int:
+        """`widest` is the most bytes that the back end gives a weight."""
+        each = {name: min(BYTES.get(self.kind(name, quantize), 2), widest) for name in self.matrices}
+        return int(sum(matrix.outputs * matrix.inputs * each[name] for name, matrix in self.matrices.items()))
 
-    def choose(self, quantize: str, roomy: str = "int8", memory: int | None = None) -> str:
+    def choose(self, quantize: str, roomy: str = "int8", memory: int | None = None, widest: int = 4) -> str:
         """Settle `auto`, and refuse what cannot be. `roomy` is the choice where it fits."""
         memory = available_memory() if memory is None else memory
         if quantize == "auto":
-            quantize = self.stored_kind or (roomy if self.size(roomy) < 0.8 * memory else "nf4")
+            quantize = self.stored_kind or (roomy if self.size(roomy, widest) < 0.8 * memory else "nf4")
         if self.stored_kind and quantize not in (self.stored_kind, "none"):
             raise LoadError(f"{self.name} is stored as {self.stored_kind}, so it cannot run as {quantize}.")
-        if (size := self.size(quantize)) > memory:
+        if (size := self.size(quantize, widest)) > memory:
             hint = f" As nf4 it needs {format_size(self.size('nf4'))}." if size > self.size("nf4") else ""
             raise LoadError(
                 f"{self.name} needs {format_size(size)} as {quantize}, but {format_size(memory)} is free.{hint}"

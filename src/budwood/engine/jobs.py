@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from budwood.backends.interface import SHORTLIST
 from budwood.engine.penalties import Penalties
 from budwood.engine.sampling import Score, draw, log_softmax, random_bits, score
 from budwood.engine.scheduler import Scheduler, Sequence
@@ -18,6 +19,8 @@ from budwood.settings import Settings
 
 class Constraint(Protocol):
     """A rule on one sequence, which follows its tokens."""
+
+    restricts: bool  # False if it only ends sequences
 
     def restrict(self, scores: np.ndarray) -> None: ...
 
@@ -117,6 +120,10 @@ class SamplingJob(Job):
         super().__init__(task, deliver)
         self._states = {self.live[0]: (0, task.constraints)}
         self._drafters: dict[int, Drafter] = {}
+        settings, changes_scores = self.settings, any(constraint.restricts for constraint in task.constraints)
+        reads_all = settings.logprobs is not None or settings.prompt_logprobs or task.prompt_logits is not None
+        draws_few = not settings.do_sample or 0 < settings.top_k <= SHORTLIST // 2  # the other half is for ties
+        self.live[0].brief = draws_few and self._penalties.are_idle and not (reads_all or changes_scores)
 
     def generate(self, scheduler: Scheduler, sequence: Sequence, logits: np.ndarray) -> None:
         while len(self._states) < self.settings.num_return_sequences:
@@ -129,15 +136,17 @@ class SamplingJob(Job):
         """Each row after the first holds only if the token just chosen is the one that was drafted."""
         settings, tokens, (index, constraints) = self.settings, sequence.tokens, self._states[sequence]
         draft, sequence.draft, drafter = sequence.draft, [], self._drafter(index)
-        for scores, drafted in zip(logits, [*draft, None], strict=False):
+        for row, drafted in zip(logits, [*draft, None], strict=False):
+            scores, listed = (row["score"], row["id"]) if row.dtype.names else (row, None)
             logprobs = None if settings.logprobs is None else log_softmax(scores)
             self.shape(scores, tokens, constraints)
             token = int(scores.argmax())
             if not -1e38 < scores[token] < 1e38:
                 raise no_token_error(scores)
             if settings.do_sample:
-                token, ids, weights = draw(scores, settings, random_bits(settings.seed, index, len(tokens)))
+                token, ids, weights = draw(scores, settings, random_bits(settings.seed, index, len(tokens)), listed)
             else:
+                token = token if listed is None else int(listed[token])
                 ids, weights = np.array([token]), np.ones(1)
             if drafter:
                 drafter.observe(tokens, token, ids, weights)

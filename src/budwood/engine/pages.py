@@ -12,6 +12,7 @@ from budwood.backends.interface import PAGE_TOKENS
 from budwood.decoder.adapter import Adapter
 from budwood.decoder.decoder import Decoder, Run
 from budwood.engine.runner import Chunk
+from budwood.errors import NoRoomError
 
 
 class PagePool:
@@ -124,11 +125,13 @@ class PagedRunner:
         cache.pages += [pool.take() for _ in range(missing)]
         return True
 
-    def forward(self, chunks: Sequence[Chunk]) -> list[np.ndarray]:
-        logits = self.decoder.forward(
-            [Run(tokens, len(cache.tokens), scored, cache.pages, cache.adapter) for cache, tokens, scored in chunks]
-        )
-        for cache, tokens, _ in chunks:
+    def forward(self, chunks: Sequence[Chunk]) -> Sequence[np.ndarray | Exception]:
+        runs = [Run(new, len(kv.tokens), scored, kv.pages, kv.adapter, brief) for kv, new, scored, brief in chunks]
+        try:
+            logits = self.decoder.forward(runs)
+        except NoRoomError as error:
+            return [error] * len(chunks)
+        for cache, tokens, *_ in chunks:
             cache.tokens += tokens
             for index in range(len(cache.keys), len(cache.tokens) // PAGE_TOKENS):
                 cache.keys.append(cache.next_key(cache.tokens))

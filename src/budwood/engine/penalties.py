@@ -22,6 +22,7 @@ class Penalties:
         self._lengths = {len(before) for before in banned}
         self._counts = bool(settings.presence_penalty or settings.frequency_penalty)
         self._reads_history = self._counts or settings.repetition_penalty != 1 or settings.no_repeat_ngram_size
+        self.are_idle = not (biases or banned or self._reads_history or self._min_length > prompt_length)
 
     def apply(self, scores: np.ndarray, tokens: list[int]) -> None:
         if len(self._biased):

@@ -16,6 +16,7 @@ class Chunk(NamedTuple):
     cache: Any
     tokens: Sequence[int]  # they follow the cache's
     scored: int  # how many of the last need logits
+    brief: bool = False  # a runner may give a shortlist of each row in its place
 
 
 class Runner(Protocol):

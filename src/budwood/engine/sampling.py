@@ -104,7 +104,10 @@ def race(ids: np.ndarray, weights: np.ndarray, bits: int) -> np.ndarray:
     return weights / -np.log(((state >> np.uint64(12)) + 0.5) * 2.0**-52)
 
 
-def draw(scores: np.ndarray, settings: Settings, bits: int) -> tuple[int, np.ndarray, np.ndarray]:
-    """A token, with the candidates and their weights."""
+def draw(
+    scores: np.ndarray, settings: Settings, bits: int, listed: np.ndarray | None = None
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """A token, with the candidates and their weights. `listed` are the scores' ids, ascending, if not all are there."""
     ids, weights = candidates(scores, settings)
+    ids = ids if listed is None else listed[ids]
     return int(ids[race(ids, weights, bits).argmax() if len(ids) > 1 else 0]), ids, weights

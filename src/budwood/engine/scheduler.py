@@ -7,7 +7,6 @@ from typing import Any
 from budwood.engine.runner import Cache, Chunk, Runner
 
 MAX_RUNNING = 128
-PROMPT_ROWS_BESIDE_DECODING = 128  # bounds how long a prompt keeps the other streams waiting
 
 
 @dataclass(eq=False)
@@ -19,6 +18,7 @@ class Sequence:
     cache: Cache | None = None  # None while waiting
     draft: list[int] = field(default_factory=list)  # guesses at what follows, checked if there is room
     reused: int = 0  # tokens that the prefix cache supplied
+    brief: bool = False  # only the highest scores matter to it
 
     @property
     def computed(self) -> int:
@@ -42,7 +42,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def fork(self, parent: Sequence) -> Sequence:
-        child = Sequence(parent.tokens.copy(), parent.scored, parent.adapter, parent.job)
+        child = Sequence(parent.tokens.copy(), parent.scored, parent.adapter, parent.job, brief=parent.brief)
         if parent.cache:
             child.cache = self.runner.fork(parent.cache)
             self.running.insert(self.running.index(parent) + 1, child)
@@ -99,7 +99,7 @@ class Scheduler:
         budget = self.runner.max_rows
         rows = dict.fromkeys([sequence for sequence in self.running if sequence.pending == 1][:budget], 1)
         prompts = [sequence for sequence in self.running if sequence.pending > 1]
-        budget = min(budget - len(rows), PROMPT_ROWS_BESIDE_DECODING if rows else budget)
+        budget = min(budget - len(rows), budget // 2 if rows else budget)  # bounds how long prompts delay the streams
         if self._steps % 2:  # on alternate steps a short prompt may pass a long one
             prompts.sort(key=lambda sequence: sequence.pending // self.runner.max_rows)
         for sequence in prompts:
@@ -117,5 +117,6 @@ class Scheduler:
                 draft = []
             budget -= len(draft)
             tokens = sequence.tokens[start : start + count] + draft
-            batch.append((sequence, Chunk(sequence.cache, tokens, max(0, start + len(tokens) - sequence.scored))))
+            scored = max(0, start + len(tokens) - sequence.scored)
+            batch.append((sequence, Chunk(sequence.cache, tokens, scored, sequence.brief)))
         return batch

@@ -31,10 +31,10 @@ class TorchAdapter:
 
 
 class TorchModel:
-    def __init__(self, source: Source, quantize: str, device: str, threads: int, remote_code: bool) -> None:
+    def __init__(self, source: Source, quantize: str, on_gpu: bool, threads: int, remote_code: bool) -> None:
         torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
-        self._name, tensors, on_gpu = source.name, Tensors(source), device != "cpu" and torch.cuda.is_available()
+        self._name, tensors = source.name, Tensors(source)
         self.digest, self.device_name = tensors.digest, f"transformers on the {'GPU' if on_gpu else 'CPU'}"
         self._choose(source, tensors, quantize, math.inf if on_gpu else available_memory())
         options: dict[str, Any] = {"dtype": "auto", "device_map": "auto"} if on_gpu else {"dtype": torch.float32}

@@ -43,7 +43,7 @@ class TorchRunner:
 
     def forward(self, chunks: Sequence[Chunk]) -> list[np.ndarray | Exception]:
         results: list[np.ndarray | Exception] = []
-        for cache, tokens, scored in chunks:
+        for cache, tokens, scored, _ in chunks:
             cache.tokens += tokens
             try:
                 results.append(self._run(cache, scored) if scored else np.zeros((0, 0), np.float32))

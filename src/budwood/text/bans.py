@@ -51,6 +51,8 @@ _index, _words = lru_cache(8)(_Index), lru_cache(64)(_Words)
 class Bans:
     """Follows the bytes of the text. `_owed` holds what would complete each word that the text's end has begun."""
 
+    restricts = True
+
     def __init__(self, words: _Words, owed: frozenset[bytes] = frozenset()) -> None:
         self._words, self._owed = words, owed
 

@@ -31,6 +31,8 @@ def _compiled(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLM
 
 
 class Grammar:
+    restricts = True
+
     def __init__(self, matcher: llguidance.LLMatcher, field: str, wanted: int) -> None:
         """Only the `wanted` best of the allowed tokens can be chosen; 0 is any. It must be the last constraint."""
         self._matcher, self._field, self._wanted = matcher, field, wanted

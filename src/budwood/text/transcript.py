@@ -23,6 +23,8 @@ def unfinished(text: str, words: Sequence[str]) -> int:
 class Transcript:
     """Gives whole characters, and holds back what may become a stop string. It is also the stops' constraint."""
 
+    restricts = False
+
     def __init__(self, codec: Codec, stop: Sequence[str] = (), stop_after: Sequence[str] = ()) -> None:
         self._codec, self._stop, self._stop_after = codec, stop, stop_after
         self._control_stops = (

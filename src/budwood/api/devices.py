@@ -1,0 +1,86 @@
+"""Chooses the device, and with it the back end and the quantisation."""
+
+import ctypes
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from budwood.backends.cpu.backend import CpuBackend
+from budwood.decoder.architecture import HEAD
+from budwood.decoder.transformer import forward
+from budwood.decoder.weights import Checkpoint, Weights
+from budwood.engine.scheduler import MAX_RUNNING
+from budwood.errors import LoadError, UnsupportedError, needs_extra
+from budwood.machine import available_memory
+
+if TYPE_CHECKING:
+    from budwood.backends.cuda.card import Card
+
+log = logging.getLogger("budwood")
+
+DEVICES = ("auto", "cpu", "cuda")
+CPU_ROWS, GPU_ROWS = 256, 1024  # tokens in one step
+CPU_KV_TOKENS = 16384  # held by default, or the model's context if that is longer
+
+
+class Placement(NamedTuple):
+    weights: Weights
+    max_rows: int
+    kv_tokens: int  # worth holding, where memory allows
+    free_memory: Callable[[], int]  # once the weights are in place
+
+
+def _gpu_is_present() -> bool:
+    """Asks the driver, which is far quicker than importing PyTorch."""
+    count = ctypes.c_int()
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def find_card(device: str) -> "Card | None":
+    """None stands for the CPU."""
+    if device not in DEVICES:
+        raise LoadError(f"There is no device {device!r}. Choose from {', '.join(DEVICES)}.")
+    if device == "cpu" or (device == "auto" and not _gpu_is_present()):
+        return None
+    try:
+        with needs_extra("cuda", "Running on a GPU"):
+            from budwood.backends.cuda.card import OLDEST, Card
+        if not (card := Card.find()):
+            raise LoadError("PyTorch sees no GPU. It needs NVIDIA's driver, and must be a build for CUDA.")
+        if card.capability < OLDEST:
+            raise LoadError(f"{card.name} is too old: the GPU kernels need compute capability 7.5.")
+    except LoadError as error:
+        if device == "cuda":
+            raise
+        log.warning("There is a GPU, but the model runs on the CPU. %s", error)
+        return None
+    return card
+
+
+def on_cpu(checkpoint: Checkpoint, quantize: str, threads: int) -> Placement:
+    weights = Weights(checkpoint, checkpoint.choose(quantize), CpuBackend(threads))
+    kv_tokens = max(checkpoint.architecture.context, CPU_KV_TOKENS)
+    return Placement(weights, CPU_ROWS, kv_tokens, lambda: available_memory() - weights.nbytes)
+
+
+def on_card(checkpoint: Checkpoint, quantize: str, card: "Card") -> Placement:
+    from budwood.backends.cuda.backend import CudaBackend
+    from budwood.backends.cuda.selfcheck import check_against_pytorch
+
+    dtype, free = checkpoint.kind(HEAD, "none"), card.free_memory()
+    if dtype == "bfloat16" or (dtype == "float32" and quantize != "none"):
+        dtype = "bfloat16" if card.is_modern else "float16"
+    widest, least = 4 if dtype == "float32" else 2, checkpoint.stored_kind or "nf4"
+    if free < checkpoint.size(least if quantize == "auto" else quantize, widest) < free + card.others_memory():
+        raise UnsupportedError("more weights than one card holds")
+    backend = CudaBackend(card, dtype)
+    weights = Weights(checkpoint, checkpoint.choose(quantize, "none", free, widest), backend)
+    if card.is_real:
+        log.info("Checking the GPU kernels against PyTorch. On the first start they are compiled too.")
+        check_against_pytorch(backend, partial(forward, weights, depth=1))
+    return Placement(weights, GPU_ROWS, MAX_RUNNING * checkpoint.architecture.context, card.free_memory)

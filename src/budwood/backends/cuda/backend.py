@@ -1,0 +1,127 @@
+"""The CUDA back end, as the decoder sees it."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+import torch
+from triton import next_power_of_2
+
+from budwood.backends.cuda.batch import DECODING_ROWS, Shape
+from budwood.backends.cuda.card import Card
+from budwood.backends.cuda.layout import VERSION, pack
+from budwood.backends.cuda.recorder import Buffer, Recorder
+from budwood.backends.cuda.tables import Table
+from budwood.backends.interface import SHORTLIST, SHORTLISTED, Operations, Patch, Segment, Tensor
+from budwood.errors import BudwoodError, EngineError, LoadError, NoRoomError
+
+
+@contextmanager
+def _room_for(what: str, error: type[BudwoodError] = LoadError) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise error(f"The GPU has no memory left for {what}. A smaller --kv-memory leaves more.") from None
+
+
+class CardRows:
+    """An output, whose rows leave the card only when they are asked for."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values = values
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        with _room_for("a step", NoRoomError):
+            return self._values[rows].float().cpu().numpy().copy()
+
+    def shortlist(self) -> np.ndarray:
+        with _room_for("a step", NoRoomError):
+            scores, ids = self._values.topk(min(SHORTLIST, self._values.shape[1]), sorted=False)
+            ids, order = ids.sort()
+            pairs = torch.stack([ids.int(), scores.gather(1, order).float().view(torch.int32)], dim=2)
+            return pairs.cpu().numpy().view(SHORTLISTED)[:, :, 0]
+
+
+class CudaProgram:
+    def __init__(self, plan: Recorder, outputs: list[Buffer]) -> None:
+        self.plan, self._outputs = plan, outputs
+        self._base = Table.of_base(plan.card, plan.dtype, plan.sites, plan.slot_count)
+        self._graphs: dict[int, Callable[[], None]] = {}  # by bucket of rows
+        self._running, self._growing, self._closed = threading.Lock(), threading.Lock(), False
+        self.page_bytes: int = plan.page_values * plan.dtype.itemsize
+
+    def allocate_pages(self, count: int) -> None:
+        plan = self.plan
+        with _room_for("the KV pages"):
+            plan.pages = torch.empty(count, plan.page_values, dtype=plan.dtype, device=plan.card.device)
+            most = min(plan.max_rows, DECODING_ROWS)
+            self._graphs = {rows: self._capture(rows) for rows in (1 << bits for bits in range(most.bit_length()))}
+
+    def _capture(self, rows: int) -> Callable[[], None]:
+        """A step for any batch of at most `rows`."""
+        steps = self.plan.steps
+
+        def launch() -> None:
+            for step in steps:
+                step(Shape(rows, rows, rows))
+
+        if not self.plan.card.is_real:
+            return launch
+        self.plan.batch.describe([], [], rows)
+        launch()  # compiles the kernels
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # another model may be running
+            launch()
+        return graph.replay
+
+    def copy_page(self, source: int, target: int) -> None:
+        with self._running:
+            if not self._closed:
+                self.plan.pages[target].copy_(self.plan.pages[source])
+
+    def prepare(self, patch: Patch) -> Table:
+        with _room_for("this adapter"):
+            table = self._base.patched(patch, self.plan.sites)
+            with self._growing:
+                self.plan.batch.make_room(table.rank)
+        return table
+
+    def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> list[CardRows]:
+        plan, rows, scored = self.plan, len(inputs), sum(segment.scored for segment in segments)
+        tables = [cast(Table, segment.adapter or self._base).address for segment in segments]
+        with self._running, _room_for("a step", NoRoomError):
+            if self._closed:
+                raise EngineError("The model is closed.")
+            plan.input.values[:rows].copy_(torch.from_numpy(inputs))
+            graph = self._graphs.get(bucket := next_power_of_2(rows))
+            blocks = plan.batch.describe(segments, tables, bucket if graph else rows)
+            if graph:
+                graph()
+            else:
+                for step in plan.steps:
+                    step(Shape(rows, max(scored, 1), blocks))
+            if plan.card.is_real:  # so that steps are timed truly, and an adapter may be freed at once
+                torch.cuda.current_stream().synchronize()
+            return [CardRows(output.values[: scored if output.is_scored else rows]) for output in self._outputs]
+
+    def close(self) -> None:
+        """Gives back the weights and the pages."""
+        with self._running:
+            self._closed, self._graphs, self.plan.pages = True, {}, self.plan.card.zeros(0, 0)
+            self.plan.steps.clear()
+
+
+class CudaBackend:
+    layout = f"cuda {VERSION}"
+    pack = staticmethod(pack)
+
+    def __init__(self, card: Card, dtype: str) -> None:
+        """`dtype` is that of activations, KV, adapters and unquantised weights."""
+        self.card, self.dtype, self.name = card, getattr(torch, dtype), f"{card.name} ({dtype})"
+
+    def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> CudaProgram:
+        with _room_for("the model"):
+            recorder = Recorder(self.card, self.dtype, max_rows)
+            return CudaProgram(recorder, forward(recorder))

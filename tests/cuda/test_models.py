@@ -1,0 +1,143 @@
+"""The whole back end under the engine, against transformers and PEFT."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from support import oracle
+from support.tiny import ADAPTERS, BASES, VOCABULARY
+
+import budwood
+from budwood.api import devices
+from budwood.decoder.transformer import forward
+
+IDS = [1, 7, 300, 5, 9, *np.random.default_rng(0).integers(5, VOCABULARY, 150).tolist()]
+SHORT = IDS[:40]  # past a page, and past the windows
+load = partial(budwood.load, device="cuda", quantize="none", kv_memory="8MB")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module")
+def llama(tiny):
+    """Its graphs are captured before any adapter is loaded."""
+    with load(tiny.base("llama/tied"), speculate=False) as model:
+        for kind in ADAPTERS:
+            model.add_adapter(kind, tiny.adapter(kind, "llama/tied"))
+        yield model
+
+
+@pytest.fixture
+def card():
+    return devices.find_card("cuda")
+
+
+@pytest.mark.parametrize("family", [name for name in BASES if name != "gpt_neox"])
+def test_family_with_an_adapter(tiny, family):
+    expected = oracle.logits(oracle.reference(tiny.base(family), tiny.adapter("dora", family)), SHORT)
+    with load(tiny.adapter("dora", family)) as model:
+        assert oracle.kl(expected, model.logits(SHORT)) < 1e-7
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_adapter_kind(tiny, llama, kind):
+    grow = ADAPTERS[kind].get("grow", 0)
+    ids = [*range(VOCABULARY, VOCABULARY + grow)[:3], *IDS[:12]]
+    reference = oracle.reference(tiny.base("llama/tied"), tiny.adapter(kind, "llama/tied"), grow and VOCABULARY + grow)
+    assert oracle.kl(oracle.logits(reference, ids), llama.logits(ids, kind)) < 1e-7
+
+
+def test_a_long_prompt_and_its_beams(tiny, llama):
+    expected = oracle.generate(oracle.reference(tiny.base("llama/tied")), IDS, max_new_tokens=3, num_beams=2)
+    assert llama.generate(IDS, max_new_tokens=3, num_beams=2).token_ids == expected[0]
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 2, "top_k": 64, "top_p": 0.9}])
+def test_a_mixed_batch_gives_what_the_cpu_gives(tiny, llama, sampling):
+    names = ["base", "plain", "rslora", "saved", "grown-head"]
+    options = {"adapter": names, "max_new_tokens": 3, "seed": 1, "ignore_eos": True, **sampling}
+    with load(tiny.base("llama/tied"), device="cpu") as cpu:
+        for kind in names[1:]:
+            cpu.add_adapter(kind, tiny.adapter(kind, "llama/tied"))
+        ours, theirs = ([r.token_ids for r in m.generate_many([IDS[:3]] * 5, **options)] for m in (llama, cpu))
+    assert ours == theirs
+
+
+def test_logits_leave_the_card_only_when_needed(llama, monkeypatch):
+    from budwood.backends.cuda.backend import CardRows
+
+    fetched, fetch = [], CardRows.__getitem__
+    monkeypatch.setattr(CardRows, "__getitem__", lambda *given: fetched.append(1) or fetch(*given))
+    first = llama.generate([9], max_new_tokens=1).token_ids
+    llama.generate([9], max_new_tokens=2, temperature=0.7, num_return_sequences=2, stop=["x"])
+    assert not fetched
+    assert llama.generate([9], max_new_tokens=1, bad_words_ids=[first]).token_ids != first and fetched
+
+
+@pytest.mark.parametrize("kind", ["int8", "nf4", "fp4", "auto"])
+def test_16_bit_activations_cost_little(tiny, kind):
+    """The reference holds the values that the codes stand for."""
+    reference = oracle.reference(tiny.base(), tiny.adapter("plain"))
+    with load(tiny.adapter("plain"), quantize=kind) as model:
+        weights, inner = model.base.weights.weights, reference.get_base_model()
+        for module in weights.architecture.projections:
+            dense = np.concatenate([values for _, values in weights.dense(module)])
+            (inner if module == "lm_head" else inner.model).get_submodule(module).weight.data = torch.tensor(dense)
+        assert oracle.kl(oracle.logits(reference, IDS[:16]), model.logits(IDS[:16])) < 0.005
+        assert "float16" in model.base.device and model.quantize == kind.replace("auto", "none")
+
+
+def test_a_full_card_refuses_and_goes_on(tiny, llama, monkeypatch):
+    from budwood.backends.cuda.card import Card
+
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    expected = llama.generate([9, 8], max_new_tokens=1).token_ids
+    with monkeypatch.context() as patch:
+        patch.setattr(Card, "upload", fail)
+        with pytest.raises(budwood.EngineError, match="no memory left for a step"):
+            llama.generate([9, 8], max_new_tokens=1)
+        with pytest.raises(budwood.LoadError, match="no memory left for this adapter"):
+            llama.add_adapter("more", tiny.adapter("plain", "llama/tied"))
+    assert llama.generate([9, 8], max_new_tokens=1).token_ids == expected and not llama.engine.runner.pool.in_use
+
+
+def test_the_size_of_the_card_decides(tiny, monkeypatch):
+    from budwood.backends.cuda.card import Card
+
+    monkeypatch.setattr(Card, "free_memory", lambda _: 700_000)
+    monkeypatch.setattr(Card, "others_memory", lambda _: 0)
+    with load(tiny.base(), quantize="auto", kv_memory=None) as model:
+        assert (model.quantize, model.engine.runner.pool.count) == ("nf4", 350_000 // (32 * 2 * 2 * 64 * 2))
+    with pytest.raises(budwood.LoadError, match=r"but 0\.7 MB is free"):
+        load(tiny.base())
+    monkeypatch.setattr(Card, "others_memory", lambda _: 10**9)
+    with load(tiny.base()) as model:
+        assert not model.base.is_fast_path
+
+
+def test_the_self_check_passes_and_can_fail(tiny, monkeypatch):
+    from budwood.backends.cuda import recorder, selfcheck
+
+    monkeypatch.setattr(selfcheck, "CHUNKS", (30, 3, 1))
+    with load(tiny.base("gemma3_text"), quantize="nf4") as model:
+        weights = model.base.weights.weights
+    check = partial(selfcheck.check_against_pytorch, weights.backend, partial(forward, weights, depth=1))
+    check()
+    attend = recorder.Recorder.attention
+    monkeypatch.setattr(recorder.Recorder, "attention", lambda ops, x, a: attend(ops, x, replace(a, window=19)))
+    with pytest.raises(budwood.LoadError, match="attention disagrees with PyTorch"):
+        check()
+
+
+def test_auto_says_why_it_leaves_a_gpu_unused(monkeypatch, caplog, card):
+    assert devices.find_card("cpu") is None
+    monkeypatch.setattr(devices, "_gpu_is_present", lambda: True)
+    assert devices.find_card("auto") == card
+    monkeypatch.setitem(sys.modules, "budwood.backends.cuda.card", None)
+    assert devices.find_card("auto") is None and "pip install '.[cuda]'" in caplog.text
+    with pytest.raises(budwood.LoadError, match="needs the cuda extra"):
+        devices.find_card("cuda")
