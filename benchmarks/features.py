@@ -113,7 +113,7 @@ def machine():
 
 
 def eight_billion():
-    against_limits(fixtures.llama_8b_shape(), "8B shape")
+    against_limits(fixtures.random_llama(), "8B shape")
 
 
 def _timed(*arguments, **variables):

@@ -14,6 +14,10 @@ from budwood.decoder.architecture import HEAD, Architecture
 
 WORK = Path(os.environ.get("BUDWOOD_BENCHMARKS") or Path.home() / ".cache" / "budwood-benchmarks")
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+LLAMA_8B = {
+    "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
+    "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192,
+}  # fmt: skip
 
 
 def adapters(base, count=8, rank=16, dora=False):
@@ -53,21 +57,25 @@ def _write_adapter(folder, source, shapes, rank, dora, random):
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
-def llama_8b_shape():
-    """Llama-3-8B's sizes with random weights, in 16 GB of files. It borrows SmolLM2's tokenizer."""
-    folder, small = WORK / "llama-8b-shape", locate(MODELS["135M"])
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
-    sizes |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256, "tie_word_embeddings": False}
+def random_llama(name="llama-8b-shape", sizes=LLAMA_8B):
+    """Random weights and a tokenizer of bytes, made offline. Llama-3-8B's sizes take 16 GB of files."""
+    folder = WORK / name
     if not (index := folder / "model.safetensors.index.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in small.folder.glob("tokenizer*"):
-            (folder / file.name).write_bytes(file.read_bytes())
-        (folder / "config.json").write_text(json.dumps(small.read_json("config.json") | sizes))
-        shapes = Architecture(describe(locate(folder)).config, folder.name)
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+        from transformers import LlamaConfig, PreTrainedTokenizerFast
+
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        tokenizer = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+        LlamaConfig(**sizes).save_pretrained(folder)
+        shapes = Architecture(describe(locate(folder)).config, name)
         noise = np.random.default_rng(0).normal(0, 0.02, 2**22 + 1).astype("bfloat16")
-        wanted = {name: (p.outputs, p.inputs) for name, p in shapes.projections.items()}
-        wanted |= {"embed_tokens": wanted[HEAD]} | {name: (width,) for name, width in shapes.norms.items()}
-        for name, shape in wanted.items():
-            save_file({f"{name}.weight": np.resize(noise, shape)}, folder / f"{name}.safetensors")
-        index.write_text(json.dumps({"weight_map": {f"{name}.weight": f"{name}.safetensors" for name in wanted}}))
+        wanted = {module: (p.outputs, p.inputs) for module, p in shapes.projections.items()}
+        wanted |= {"embed_tokens": wanted[HEAD]} | {module: (width,) for module, width in shapes.norms.items()}
+        files = {}
+        for module, shape in wanted.items():
+            files[key := f"{'model.' * (module != HEAD)}{module}.weight"] = f"{module}.safetensors"
+            save_file({key: np.resize(noise, shape)}, folder / files[key])
+        index.write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder

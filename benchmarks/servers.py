@@ -50,7 +50,7 @@ def running(*command, env=None):
                 sys.exit(f"{command} did not start.")
             yield Running(port, process.pid, time.perf_counter() - started)
         finally:
-            process.kill()
+            process.terminate() if "--replicas" in command else process.kill()  # a local Ray cleans up first
 
 
 def budwood(*arguments, env=None):

@@ -20,6 +20,7 @@ CONTROLS = [
     {"temperature": 1, "seed": 2, "n": 2, "repetition_penalty": 1.2},
     {"num_beams": 2},
     {"regex": "[a-z ]{5,30}", "bad_words": ["the"], "stop": ["zz"]},
+    {"json_schema": {"type": "array", "items": {"type": "integer"}}, "logprobs": 0, "no_repeat_ngram_size": 3},
 ]
 PROMPTS = ["The sea", "A ticket came in today. " * 6 + "It says", "A ticket came in today. " * 6 + "We read"]
 CASES = [{"prompt": prompt, "max_tokens": 12} | control for prompt in PROMPTS for control in CONTROLS]
@@ -85,8 +86,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("options", nargs="*", help="after `--`, more options for `budwood serve`")
     given, adapters, reports = parser.parse_args(), [EXAMPLES / "pirate", EXAMPLES / "triage"], []
-    with servers.budwood(adapters[0], "--admin-key", "soak", "--kv-memory", "100MB", "--max-queue", 192) as server:
+    options = "--admin-key", "soak", "--kv-memory", "100MB", "--max-queue", 192, *given.options
+    with servers.budwood(adapters[0], *options) as server:
         for _ in range(5):
             report = soak(server.port, "soak", adapters, given.clients, given.minutes * 12)
             reports.append(report | {"resident_mb": servers.memory(server.pid, "VmRSS") // 10**6})

@@ -4,7 +4,9 @@ import hashlib
 import json
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -12,6 +14,7 @@ import numpy as np
 
 from budwood.errors import LoadError
 
+KINDS = ("weights", "dora", "kernels", "descriptions", "digests")
 ALIGNMENT = 64
 CHECKED_BLOCK = 4096  # bytes summed into one word; the words are then hashed, so order counts
 TAIL = 8 + 32  # the index's length, then the checksum
@@ -30,6 +33,7 @@ def digest(*parts: object) -> str:
 
 def entry(kind: str, key: str, build: Callable[[], Pieces]) -> dict[str, np.ndarray]:
     """The entry's contents as read-only bytes. A missing or damaged entry is built first."""
+    assert kind in KINDS
     path = folder() / kind / key
     if (found := _open(path)) is not None:
         return found
@@ -50,6 +54,29 @@ def entry(kind: str, key: str, build: Callable[[], Pieces]) -> dict[str, np.ndar
 
 def blob(kind: str, key: str, build: Callable[[], bytes]) -> bytes:
     return entry(kind, key, lambda: [("blob", build())])["blob"].tobytes()
+
+
+def _files(kind: str) -> list[Path]:
+    """Only what we wrote, since BUDWOOD_CACHE may name a folder that holds other things."""
+    return [path for path in (folder() / kind).glob("*") if re.fullmatch(r"[0-9a-f]{32}(\.partial)?", path.name)]
+
+
+def sizes(kind: str) -> list[int]:
+    return [path.stat().st_size for path in _files(kind)]
+
+
+def clear(kind: str) -> list[int]:
+    """Gives the sizes freed. Running models keep what they have mapped, and an entry being built is left."""
+    freed = []
+    for path in _files(kind):
+        try:
+            with suppress(filelock.Timeout, FileNotFoundError), filelock.FileLock(path.with_suffix(".lock"), timeout=0):
+                size = path.stat().st_size
+                path.unlink()
+                freed.append(size)
+        except OSError as error:
+            raise LoadError(f"Cannot delete {path}: {error.strerror}.") from error
+    return freed
 
 
 def _checksum(data: np.ndarray) -> bytes:

@@ -1,5 +1,6 @@
-"""Options from environment variables, under our names and under those that hosts and older scripts set."""
+"""A process's surroundings: its log, and options from variables, under our names and those that hosts set."""
 
+import logging
 import os
 from typing import Any
 
@@ -26,6 +27,10 @@ def model_name() -> str | None:
     return variable and _read(variable, TEXT) + (f"@{revision}" if revision else "")
 
 
+def api_key() -> str | None:
+    return _read("BUDWOOD_API_KEY", TEXT)
+
+
 def load_options() -> dict[str, Any]:
     """For `budwood.load`."""
     four, eight = _read("LOAD_IN_4BIT", SWITCH), _read("LOAD_IN_8BIT", SWITCH)
@@ -34,3 +39,11 @@ def load_options() -> dict[str, Any]:
     options = {name: _read(f"BUDWOOD_{name.upper()}", rule) for name, rule in OPTIONS.items()}
     options["quantize"] = options["quantize"] or ("nf4" if four else "int8" if eight else None)
     return {name: value for name, value in options.items() if value is not None}
+
+
+def log_to_stderr() -> None:
+    """For a process that is budwood's own."""
+    log = logging.getLogger("budwood")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False

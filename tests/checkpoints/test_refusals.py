@@ -6,7 +6,7 @@ import logging
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
@@ -103,6 +103,32 @@ def test_any_damage_to_the_file_loads_or_is_refused(tiny, model, tmp_path_factor
         assert not cut
     except budwood.LoadError as error:
         assert str(path.parent) in str(error)
+
+
+def loads_or_is_refused(folder):
+    try:
+        with budwood.load(folder, quantize="nf4") as model:
+            assert len(model.generate([1, 9], max_new_tokens=2, ignore_eos=True).token_ids) == 2
+    except (budwood.LoadError, budwood.RequestError) as error:
+        assert "\n" not in str(error)
+
+
+@settings(max_examples=25)
+@given(data=st.data(), value=st.sampled_from([None, 0, -1, 1, 3, 0.5, 10**12, "x", [], {}]))
+def test_any_base_config_value_loads_or_is_refused(tiny, tmp_path_factory, data, value):
+    path = tiny.copy(tiny.base("gemma2"), tmp_path_factory.mktemp("any") / "a") / "config.json"
+    edit_json(path, **{data.draw(st.sampled_from(sorted(json.loads(path.read_text())))): value})
+    loads_or_is_refused(path.parent)
+
+
+@settings(max_examples=40)
+@given(name=st.sampled_from(["model.safetensors"] * 4 + ["generation_config.json", "tokenizer.json"]), data=st.data())
+def test_any_damage_to_a_base_loads_or_is_refused(tiny, tmp_path_factory, name, data):
+    path = tiny.copy(tiny.base(), tmp_path_factory.mktemp("any") / "a") / name
+    content = path.read_bytes()
+    place, patch = data.draw(st.integers(0, min(4000, len(content) - 1))), data.draw(st.binary(min_size=1, max_size=4))
+    path.write_bytes(content[:place] + patch + content[place + len(patch) :] * data.draw(st.integers(0, 1)))
+    loads_or_is_refused(path.parent)
 
 
 class Harmful:

@@ -99,8 +99,8 @@ def serving_process(*arguments, **variables):
             reader.start()
             yield server
         finally:
-            process.kill()
-            process.wait()
+            process.terminate()
+            process.wait(60)
         reader.join()
 
 

@@ -30,8 +30,8 @@ class Adapters:
     """A request keeps the `Finetune` that it started with, so replacing or evicting one disturbs nothing."""
 
     def __init__(self, base: Base, main: Finetune, folder: Path | None, memory: int, safety: Safety) -> None:
-        self._base, self._folder, self._memory = base, folder, memory
-        self._safety = safety
+        self._base, self._folder, self.memory = base, folder, memory
+        self._safety, self.load_count = safety, 0
         main, bare = self._guarded(main), self._guarded(base.finetune)
         self._fixed = {bare.name: bare, main.name: main}
         self._aliases = {BASE_NAME: bare, "tgi": main, "dummy": main}  # clients send the last two for no name
@@ -48,6 +48,10 @@ class Adapters:
         inside = sorted(os.listdir(self._folder)) if self._folder and self._folder.is_dir() else []
         found = [name for name in inside if self._subfolder(name)]
         return list(dict.fromkeys([self.main.name, self._base.finetune.name, *self._added, *found]))
+
+    def resident_names(self) -> list[str]:
+        """Those that are always in memory."""
+        return [*self._fixed, *self._added, *(name for name in self._aliases if not self._subfolder(name))]
 
     def add(self, finetune: Finetune, replace: bool) -> None:
         finetune = self._guarded(finetune)
@@ -112,9 +116,10 @@ class Adapters:
             log.warning("%s keeps its earlier weights: %s", name, error)
             finetune = old.finetune
         with self._lock:
+            self.load_count += 1
             self._loaded[name] = Loaded(finetune, signature)
             self._loaded.move_to_end(name)
-            while len(self._loaded) > 1 and self.nbytes > self._memory:
+            while len(self._loaded) > 1 and self.nbytes > self.memory:
                 self._loaded.popitem(last=False)
         return finetune
 

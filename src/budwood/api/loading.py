@@ -3,9 +3,10 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from budwood.api.adapters import Adapters
 from budwood.api.devices import find_card
@@ -72,6 +73,14 @@ def load(
     details = f"{loaded.quantize}, {format_size(loaded.nbytes)}, {loaded.device}"
     log.info("Loaded %s%s in %.1f s: %s.", source.name, on_base, time.perf_counter() - started, details)
     return Model(loaded, adapters, speculate)
+
+
+def load_with(model: Name, options: Mapping[str, Any], adapters: Mapping[str, Name]) -> Model:
+    """`load`, and `add_adapter` for each name and path."""
+    loaded = load(model, **options)
+    for name, path in adapters.items():
+        loaded.add_adapter(name, path)
+    return loaded
 
 
 def _find_base(adapter: Source, chosen: Name | None, remote_code: bool) -> Source:

@@ -1,6 +1,5 @@
 """The `budwood` command."""
 
-import logging
 import os
 import signal
 import sys
@@ -8,11 +7,13 @@ import sys
 import typer
 
 from budwood.cli.batch import batch
+from budwood.cli.cache import cache
 from budwood.cli.check import check
 from budwood.cli.init import init
 from budwood.cli.play import play
 from budwood.cli.run import run
 from budwood.cli.serve import serve
+from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError
 
 app = typer.Typer(
@@ -22,17 +23,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, serve, batch, check, play, init):
+for command in (run, serve, batch, check, play, init, cache):
     app.command()(command)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # every file is written so that a sudden end loses nothing
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    log = logging.getLogger("budwood")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_stderr()
     try:
         app(prog_name="budwood")
     except BudwoodError as error:

@@ -100,13 +100,14 @@ def read_pairs(option: str, given: list[str] | None) -> dict[str, str]:
     return pairs
 
 
-def open_model(name: str, options: dict[str, Any]) -> "Model":
-    """Options win over the environment."""
-    options = environment.load_options() | options
-    adapters = read_pairs("--adapter", options.pop("adapter", None))
-    from budwood.api import load
+def read_loading(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The options of `load`, and the adapters to add. Options win over the environment."""
+    options = environment.load_options() | given
+    return options, read_pairs("--adapter", options.pop("adapter", None))
 
-    model = load(name, **options)
-    for adapter, path in adapters.items():
-        model.add_adapter(adapter, path)
-    return model
+
+def open_model(name: str, given: dict[str, Any]) -> "Model":
+    options, adapters = read_loading(given)
+    from budwood.api.loading import load_with
+
+    return load_with(name, options, adapters)

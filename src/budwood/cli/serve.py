@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from budwood import environment
-from budwood.cli.options import ADAPTERS, LOADING, open_model, with_options
+from budwood.cli.options import ADAPTERS, LOADING, open_model, read_loading, with_options
 from budwood.errors import BudwoodError
 
 
@@ -26,6 +26,8 @@ def serve(
     allow_origin: Annotated[list[str] | None, _option("allow-origin", "Let this site's pages call.", "URL")] = None,
     max_queue: Annotated[int, _option("max-queue", "Sequences in flight before a 429.", "N", min=1)] = 512,
     playground: Annotated[bool, _option("playground", "Also serve the playground, at /playground.")] = False,
+    replicas: Annotated[int | None, _option("replicas", "Run this many copies, on Ray.", "N", min=1)] = None,
+    ray_address: Annotated[str | None, _option("ray-address", "Run them on this Ray cluster.", "HOST:PORT")] = None,
     *,
     loading: dict[str, Any],
 ) -> None:
@@ -36,16 +38,20 @@ def serve(
 
     if not (name := model or environment.model_name()):
         raise BudwoodError("Name a model, or set MODEL_ID.")
-    if "" in (key and key.strip() for key in (api_key, admin_key)):
-        raise BudwoodError("A key is empty.")
-    if api_key and api_key == admin_key:
-        raise BudwoodError("The admin key must differ from the API key, which every client holds.")
+    access = Access.checked(api_key, admin_key, allow_origin or (), not is_loopback(host))
     if not (api_key or no_auth or is_loopback(host)):
         raise BudwoodError(f"Other machines can reach {host}. Give --api-key, or --no-auth to let anyone in.")
-    origins = tuple(origin.rstrip("/").lower() for origin in allow_origin or ())
-    if bad := [origin for origin in origins if origin != "*" and "://" not in origin]:
-        raise BudwoodError(f"--allow-origin takes an origin such as https://example.com, not {bad[0]!r}.")
-    access = Access(api_key and api_key.strip(), admin_key and admin_key.strip(), origins, not is_loopback(host))
+    if replicas or ray_address:
+        from budwood.cluster.launch import serve_replicas
+        from budwood.cluster.plan import Plan
+
+        if admin_key:
+            raise BudwoodError("Replicas take no --admin-key. Add and replace their adapters in --adapter-dir.")
+        if playground:
+            raise BudwoodError("Replicas have no playground. Use `budwood play`.")
+        with running.bind(host, port) as listener:
+            plan = Plan(name, *read_loading(loading), max_queue)
+            return serve_replicas(listener, access, plan, replicas or 1, ray_address)
     if playground and not (api_key or is_loopback(host)):
         raise BudwoodError("Beyond loopback, the playground needs --api-key as its password.")
     if playground:

@@ -27,6 +27,9 @@ from budwood.server.metrics import RequestLog
 from budwood.server.openai_requests import ChatBody, CompletionBody
 from budwood.server.service import Exchange, Service
 
+HEALTH_PATHS = ("/health", "/ping", "/")
+NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
+
 
 class UnloadBody(BaseModel):
     lora_name: str
@@ -43,16 +46,23 @@ def import_playground() -> ModuleType:
         return import_module("budwood.playground.mounting")
 
 
-def make_app(model: Model, access: Access, max_queue: int = 512, with_playground: bool = False) -> FastAPI:
-    silent: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
-    app = FastAPI(title="budwood", version=__version__, redoc_url=None, telemetry=silent)
+def make_app(model: Model, access: Access | None, max_queue: int = 512, with_playground: bool = False) -> FastAPI:
+    """`access` is None for a replica, whose callers have been checked already."""
+    app = FastAPI(title="budwood", version=__version__, redoc_url=None, telemetry=NO_TELEMETRY)
     app.state.service = service = Service(model, max_queue)
     _add_generation(app, service)
     _add_information(app, service, max_queue)
-    _add_administration(app, service, access)
+    _add_administration(app, service, access.admin_key if access else None)
     if with_playground:
-        import_playground().mount(app, PLAYGROUND, model, needs_key=bool(access.api_key))
+        import_playground().mount(app, PLAYGROUND, model, needs_key=bool(access and access.api_key))
+    add_error_replies(app)
+    if access:
+        add_guard(app, access)
+    app.add_middleware(RequestLog, metrics=service.metrics)
+    return app
 
+
+def add_error_replies(app: FastAPI) -> None:
     async def answer_error(request: Request, error: Exception) -> Response:
         return (
             Response(status_code=499)
@@ -62,12 +72,13 @@ def make_app(model: Model, access: Access, max_queue: int = 512, with_playground
 
     for kind in (BudwoodError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, answer_error)
+
+
+def add_guard(app: FastAPI, access: Access) -> None:
     app.add_middleware(Guard, access=access)
     if access.origins:
         everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
-    app.add_middleware(RequestLog, metrics=service.metrics)
-    return app
 
 
 async def _invoke(exchange: Exchange, body: dict[str, Any]) -> Any:
@@ -109,7 +120,7 @@ def _add_information(app: FastAPI, service: Service, max_queue: int) -> None:
             raise EngineError(str(model.engine.failure))
         return PlainTextResponse("Ok")
 
-    for path in ("/health", "/ping", "/"):
+    for path in HEALTH_PATHS:
         app.get(path, summary="Whether the engine is running")(health)
 
     @app.get("/info", summary="TGI: the model and its limits")
@@ -142,11 +153,11 @@ def _add_information(app: FastAPI, service: Service, max_queue: int) -> None:
         return JSONResponse(card(name))
 
 
-def _add_administration(app: FastAPI, service: Service, access: Access) -> None:
+def _add_administration(app: FastAPI, service: Service, admin_key: str | None) -> None:
     async def read_as_admin(request: Request) -> dict[str, Any]:
-        if not access.admin_key:
+        if not admin_key:
             raise HttpError(403, "To load and unload adapters, start the server with --admin-key.")
-        if not holds_key(request.headers, access.admin_key):
+        if not holds_key(request.headers, admin_key):
             raise HttpError(401, "Send the admin key in the header `Authorization: Bearer KEY`.")
         return await read_body(request)
 

@@ -20,7 +20,7 @@ READ_SECONDS = 60
 Shape = TypeVar("Shape", bound=pydantic.BaseModel)
 
 
-async def read_body(request: Request) -> dict[str, Any]:
+async def read_bytes(request: Request) -> bytes:
     too_large, data = HttpError(413, f"The body is larger than {MAX_BYTES} bytes."), bytearray()
     if int(request.headers.get("content-length", 0)) > MAX_BYTES:
         raise too_large
@@ -30,9 +30,15 @@ async def read_body(request: Request) -> dict[str, Any]:
                 data += chunk
                 if len(data) > MAX_BYTES:
                     raise too_large
-        body = json.loads(data)
     except TimeoutError as error:
         raise HttpError(408, f"The body did not arrive within {READ_SECONDS} seconds.") from error
+    return bytes(data)
+
+
+async def read_body(request: Request) -> dict[str, Any]:
+    data = await read_bytes(request)
+    try:
+        body = json.loads(data)
     except RecursionError as error:
         raise RequestError(f"The body nests deeper than {MAX_DEPTH} levels.") from error
     except ValueError as error:

@@ -11,7 +11,8 @@ from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, U
 
 log = logging.getLogger("budwood")
 
-RETRY_SECONDS = 1
+RETRY = {"Retry-After": "1"}
+OVERLOADED = "The server is overloaded. Try again shortly."
 TGI_TYPES = {401: "unauthorized", 403: "forbidden", 429: "overloaded", 500: "incomplete_generation", 503: "unhealthy"}
 OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -20,7 +21,7 @@ class HttpError(RequestError):
     def __init__(self, status: int, message: str, field: str | None = None, scheme: str = "Bearer") -> None:
         super().__init__(message, field)
         self.status = status
-        self.headers = {429: {"Retry-After": str(RETRY_SECONDS)}, 401: {"WWW-Authenticate": scheme}}.get(status)
+        self.headers = {429: RETRY, 503: RETRY, 401: {"WWW-Authenticate": scheme}}.get(status)
 
 
 def describe_error(error: Exception, is_openai: bool) -> tuple[int, dict[str, Any]]:

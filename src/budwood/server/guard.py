@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import ipaddress
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from budwood.errors import BudwoodError
 from budwood.server.errors import HttpError, error_response
 
 PLAYGROUND = "/playground"
@@ -52,6 +54,18 @@ class Access:
     admin_key: str | None = None
     origins: tuple[str, ...] = ()
     any_host: bool = False  # the server was opened to a network, where it goes by names that we cannot know
+
+    @classmethod
+    def checked(cls, api_key: str | None, admin_key: str | None, origins: Iterable[str], any_host: bool) -> "Access":
+        api_key, admin_key = (key and key.strip() for key in (api_key, admin_key))
+        if "" in (api_key, admin_key):
+            raise BudwoodError("A key is empty.")
+        if api_key and api_key == admin_key:
+            raise BudwoodError("The admin key must differ from the API key, which every client holds.")
+        origins = tuple(origin.rstrip("/").lower() for origin in ([origins] if isinstance(origins, str) else origins))
+        if bad := [origin for origin in origins if origin != "*" and "://" not in origin]:
+            raise BudwoodError(f"--allow-origin takes an origin such as https://example.com, not {bad[0]!r}.")
+        return cls(api_key, admin_key, origins, any_host)
 
     def check(self, method: str, path: str, headers: Headers) -> None:
         if self.api_key and path.startswith(PLAYGROUND):

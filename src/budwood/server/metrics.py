@@ -28,6 +28,7 @@ class Metrics:
             "kv_pages": ("KV pages that fit in the KV memory", lambda: pool.count if pool else 0),
             "preemptions": ("Times that a sequence gave up its pages", lambda: engine.scheduler.preemptions),
             "adapter_bytes": ("Memory of the adapters loaded from the folder", lambda: model.adapters.nbytes),
+            "adapter_loads": ("Times that an adapter was loaded from the folder", lambda: model.adapters.load_count),
         }
         for name, (meaning, read) in gauges.items():
             Gauge(f"budwood_{name}", meaning, registry=registry).set_function(read)

@@ -17,7 +17,7 @@ from budwood.api.finetune import Finetune
 from budwood.api.request import Request
 from budwood.errors import RequestError
 from budwood.server.bodies import read_body
-from budwood.server.errors import HttpError, describe_error, error_response
+from budwood.server.errors import OVERLOADED, HttpError, describe_error, error_response
 from budwood.server.metrics import Metrics
 
 MAX_SEQUENCES_A_REQUEST = 256
@@ -36,7 +36,7 @@ class Service:
 
     def admit(self, exchange: "Exchange") -> None:
         if sum(other.weight for other in self.exchanges) >= self._max_queue:
-            raise HttpError(429, "The server is overloaded. Try again shortly.")
+            raise HttpError(429, OVERLOADED)
         self.exchanges.add(exchange)
 
     async def load(self, work: Callable[..., Value], *arguments: Any) -> Value:
@@ -71,22 +71,16 @@ class Exchange(Response):
         return self.streams
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.is_openai, tasks = scope["path"].startswith("/v1/"), []
+        self.is_openai = scope["path"].startswith("/v1/")
         try:
             body = await read_body(HttpRequest(scope, receive))
             self.service.admit(self)
-            # With the body read, the only message left to receive is that the client has gone.
-            tasks = [asyncio.ensure_future(self._reply(body, scope, receive, send)), asyncio.ensure_future(receive())]
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if tasks[0].done():
-                tasks[0].result()
+            await until_hang_up(self._reply(body, scope, receive, send), receive)
         except ClientDisconnect:
             pass
         except Exception as error:
             await error_response(error, "/v1/" if self.is_openai else "/")(scope, receive, send)
         finally:
-            for task in tasks:
-                task.cancel()
             self._finish(scope)
 
     def _finish(self, scope: Scope) -> None:
@@ -108,15 +102,27 @@ class Exchange(Response):
         last = []
         try:
             async for events in reply:
-                await send({"type": "http.response.body", "body": _frames(events), "more_body": True})
+                await send({"type": "http.response.body", "body": frames(events), "more_body": True})
         except Exception as error:
             last = [describe_error(error, self.is_openai)[1]]
-        await send({"type": "http.response.body", "body": _frames(last)})
+        await send({"type": "http.response.body", "body": frames(last)})
+
+
+async def until_hang_up(work: Awaitable[None], receive: Receive) -> None:
+    """With the body read, the only message left to receive is that the client has gone."""
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(work), asyncio.ensure_future(receive())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if tasks[0].done():
+            tasks[0].result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _sequences(request: Request) -> int:
     return max(request.task.settings.num_return_sequences, request.task.settings.num_beams)
 
 
-def _frames(events: list[Any]) -> bytes:
+def frames(events: list[Any]) -> bytes:
     return "".join(f"data: {event if isinstance(event, str) else encode(event)}\n\n" for event in events).encode()

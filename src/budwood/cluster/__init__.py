@@ -1,0 +1,1 @@
+"""Replicas of the server on Ray Serve. Ray places, checks, restarts and scales them."""

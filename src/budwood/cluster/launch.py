@@ -1,0 +1,103 @@
+"""`budwood serve` with replicas. Ray reads its settings on import, so it is imported only after they are made."""
+
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from budwood.api.loading import load_with
+from budwood.cluster.plan import THREADS, Plan
+from budwood.errors import BudwoodError, LoadError, first_line, needs_extra
+from budwood.machine import usable_cores
+from budwood.server import running
+from budwood.server.guard import Access
+
+log = logging.getLogger("budwood")
+
+OBJECT_STORE_BYTES = 200_000_000  # only requests and replies pass through it
+
+
+@contextmanager
+def local_ray(cpus: int) -> Iterator[str]:
+    """A Ray that contacts nothing beyond loopback, and takes no call without its token. Gives its address."""
+    home = str(Path.home())
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as private:  # sockets need a short path
+        # Without this file in its home, Ray asks the clouds' metadata addresses, even with usage reports off.
+        (Path(private) / "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.update(
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # otherwise it probes a public address to learn its own
+            RAY_AUTH_MODE="token",  # replicas bind a port on every interface
+            RAY_AUTH_TOKEN=secrets.token_hex(32),
+            RAY_DEDUP_LOGS="0",
+        )
+        with needs_extra("cluster", "--replicas"):
+            import ray.serve
+        try:
+            os.environ["HOME"] = private
+            started = ray.init(
+                "local", num_cpus=cpus, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES,
+                runtime_env={"env_vars": {"HOME": home}}, logging_level=logging.ERROR, _temp_dir=private,
+            )  # fmt: skip
+            os.environ["HOME"] = home
+            yield started.address_info["address"]
+        finally:
+            os.environ["HOME"] = home
+            ray.shutdown()
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[str]:
+    if address == "local" or "://" in address:
+        raise BudwoodError("--ray-address takes a cluster's HOST:PORT, or `auto`. Run budwood on one of its nodes.")
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_DEDUP_LOGS="0")
+    with needs_extra("cluster", "--ray-address"):
+        import ray.serve
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise BudwoodError(f"Cannot join Ray at {address}: {first_line(error)}") from error
+    try:
+        yield address
+    finally:
+        ray.shutdown()
+
+
+def _why_not(plan: Plan) -> str | None:
+    """Loads the model once, so that a fault is one message and not a loop of restarts. It also fills the cache."""
+    try:
+        load_with(plan.model, plan.options, plan.adapters).close()
+    except BudwoodError as error:
+        return str(error)
+    return None
+
+
+def serve_replicas(listener: socket.socket, access: Access, plan: Plan, count: int, address: str | None) -> None:
+    threads = plan.options.get("threads", THREADS if address else max(1, usable_cores() // count))
+    if threads < 1:
+        raise BudwoodError("threads must be at least 1.")
+    with joined_ray(address) if address else local_ray(count * threads):
+        import ray
+        from ray import serve
+
+        from budwood.cluster.application import QUIET, replicas_of
+        from budwood.cluster.front import make_front
+
+        gpus = ray.cluster_resources().get("GPU", 0)
+        plan = plan.settled(gpus > 0, threads)
+        if plan.resources["num_gpus"] * count > gpus and not address:  # a cluster may still grow
+            raise BudwoodError(f"Each replica needs a GPU, and there are {gpus:.0f}. Ask for fewer, or --device cpu.")
+        log.info("Asking Ray for replicas: %d, each with %d CPUs and %d GPUs.", count, *plan.resources.values())
+        if fault := ray.get(ray.remote(max_calls=1, **plan.resources)(_why_not).remote(plan)):
+            raise LoadError(fault)
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+        name = f"budwood-{secrets.token_hex(4)}"
+        serve.start(proxy_location="Disabled", logging_config=QUIET)
+        try:
+            running.run(make_front(serve.run(replicas_of(plan, count), name=name, route_prefix=None), access), listener)
+        finally:
+            serve.delete(name)

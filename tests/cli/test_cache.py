@@ -1,0 +1,16 @@
+from support.commands import budwood
+
+
+def test_show_and_clear(tiny, tmp_path):
+    def weights(*options):
+        done = budwood("cache", *options, BUDWOOD_CACHE=str(tmp_path))
+        assert done.stdout.startswith(f"{tmp_path}\n")
+        return next(line for line in done.stdout.splitlines() if line.startswith("weights")).split()[1]
+
+    def run():
+        return budwood("run", tiny.base(), "Hi", "--max-new-tokens", 4, BUDWOOD_CACHE=str(tmp_path)).stdout
+
+    assert weights() == "0" and (text := run()).strip()
+    (mine := tmp_path / "weights" / "mine.bin").write_text("not budwood's")
+    assert [weights(), weights("--clear"), weights()] == ["1", "1", "0"]
+    assert mine.exists() and run() == text

@@ -1,0 +1,152 @@
+"""`budwood serve --replicas 2`, on a real local Ray."""
+
+import ipaddress
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import openai
+import psutil
+import pytest
+from support.commands import assert_refused, budwood, serving_process, wait_until
+
+KEY = {"Authorization": "Bearer key"}
+LONG = {"prompt": "Once", "max_tokens": 1000, "ignore_eos": True, "n": 16, "temperature": 1}
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    for name, kind in (("one", "plain"), ("two", "dora"), ("three", "rslora"), ("four", "subset")):
+        tiny.copy(tiny.adapter(kind), folder / name)
+    options = "--replicas", 2, "--quantize", "none", "--adapter-dir", folder, "--api-key", "key"
+    with serving_process(tiny.base(), *options) as server:
+        server.folder, top = folder, psutil.Process(server.process.pid)
+        server.processes = lambda: [top, *top.children(recursive=True)]
+        yield server
+        started = server.processes()
+    assert server.process.returncode == 0
+    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in started))
+    assert not any("Once" in line for line in server.log)
+
+
+def by_replica(cluster, metric):
+    lines = cluster.call("/metrics", **KEY).text.splitlines()
+    return [float(line.split()[-1]) for line in lines if line.startswith(f"budwood_{metric}{{")]
+
+
+def replicas(cluster):
+    return [process for process in cluster.processes() if process.cmdline()[:1] and ":Replica" in process.cmdline()[0]]
+
+
+def complete(cluster, name, **more):
+    return cluster.call("/v1/completions", {"model": name, "prompt": "Once", "max_tokens": 8} | more, **KEY)
+
+
+def test_the_same_routes_keys_and_limits(cluster, model):
+    client, expected = (
+        openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="key"),
+        model.generate("Once", max_new_tokens=8),
+    )
+    chunks = client.completions.create(model="tgi", prompt="Once", max_tokens=8, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
+    assert {"one", "two"} < {card.id for card in client.models.list()}
+    body = {"inputs": "Once", "parameters": {"max_new_tokens": 8}}
+    assert cluster.call("/generate", body, **KEY).json == {"generated_text": expected.text}
+    assert [cluster.call(path).status for path in ("/health", "/openapi.json", "/info", "/metrics")] == [
+        200,
+        200,
+        401,
+        401,
+    ]
+    assert [cluster.call("/", body).status, cluster.call("/", body, **KEY).status] == [401, 200]
+    assert [complete(cluster, "nobody").status, complete(cluster, "one", top_p=9).status] == [404, 400]
+    assert [cluster.call("/", b"{", **KEY).status, cluster.call("/nowhere", **KEY).status] == [400, 404]
+    assert cluster.call("/", b"", **KEY, **{"Content-Length": "3000000"}).status == 413
+    assert cluster.call("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "."}, **KEY).status == 403
+
+
+def test_a_request_goes_where_its_adapter_is(cluster, tiny, model):
+    def a_round_loads_nothing():
+        before = sum(by_replica(cluster, "adapter_loads"))
+        assert {complete(cluster, name).status for name in ("one", "two", "three", "four") * 3} == {200}
+        return sum(by_replica(cluster, "adapter_loads")) == before
+
+    for name in ("one", "two", "three", "four"):
+        assert complete(cluster, name).status == 200
+        threading.Event().wait(2)  # Ray spreads the news by polling, and shows nobody when it has
+    assert a_round_loads_nothing() and by_replica(cluster, "adapter_loads") == [2, 2]
+    (cluster.folder / "four").rename(cluster.folder / ".old")
+    tiny.copy(tiny.adapter("plain"), cluster.folder / "four")
+    assert (
+        complete(cluster, "four").json["choices"][0]["text"]
+        == model.generate("Once", adapter="one", max_new_tokens=8).text
+    )
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_hang_up_cancels_on_the_replica(cluster, stream):
+    before = sum(by_replica(cluster, "generated_tokens_total"))
+    connection = cluster.send("/v1/completions", LONG | {"n": 128, "stream": stream}, **KEY)
+    wait_until(lambda: sum(by_replica(cluster, "running_sequences")))
+    connection.close()
+    wait_until(lambda: sum(by_replica(cluster, "generated_tokens_total")) > before)
+    assert sum(by_replica(cluster, "generated_tokens_total")) - before < 128 * 1000
+    wait_until(lambda: not sum(by_replica(cluster, "kv_pages_in_use")))
+
+
+def test_it_keeps_to_loopback_and_wants_its_token(cluster):
+    def is_local(address):
+        found = ipaddress.ip_address(address.ip)
+        return (getattr(found, "ipv4_mapped", None) or found).is_loopback
+
+    sockets = [(process, one) for process in cluster.processes() for one in process.net_connections()]
+    assert all(is_local(one.raddr) for _, one in sockets if one.raddr)
+    open_to_all = [(process, one) for process, one in sockets if one.status == "LISTEN" and not is_local(one.laddr)]
+    assert {process for process, _ in open_to_all} == set(replicas(cluster))
+    for _, one in open_to_all:
+        with grpc.insecure_channel(f"127.0.0.1:{one.laddr.port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=20)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_killing_a_replica_under_load(cluster, model):
+    names, options, stop = ("base", "one", "two"), {"max_tokens": 400, "ignore_eos": True}, threading.Event()
+    right = {name: model.generate("Once", adapter=name, max_new_tokens=400, ignore_eos=True).text for name in names}
+
+    def client(number):
+        outcomes, name, streams = set(), names[number % 3], bool(number % 2)
+        while not stop.is_set():
+            reply = complete(cluster, name, stream=streams, **options)
+            lines = [line[6:] for line in reply.text.splitlines() if line.startswith("data: {")] or [reply.text]
+            events = [json.loads(line) for line in lines]
+            if "error" in events[-1]:
+                assert "Try again" in events[-1]["error"]["message"]
+                assert reply.status == 200 or (reply.status, reply.headers["retry-after"]) == (503, "1")
+                outcomes.add("retry")
+            else:
+                assert "".join(event["choices"][0]["text"] for event in events) == right[name]
+                outcomes.add("right")
+        return outcomes
+
+    victim = replicas(cluster)[0]
+    with ThreadPoolExecutor(12) as pool:
+        clients = pool.map(client, range(12))
+        try:
+            wait_until(lambda: min(by_replica(cluster, "running_sequences")) > 1)
+            victim.kill()
+            wait_until(lambda: victim not in replicas(cluster) and len(replicas(cluster)) == 2, 120)
+        finally:
+            stop.set()
+        assert set.union(*clients) == {"right", "retry"}
+    wait_until(lambda: len(by_replica(cluster, "kv_pages")) == 2, 120)
+    assert {name: complete(cluster, name, **options).json["choices"][0]["text"] for name in names} == right
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [(["--replicas", 2, "--admin-key", "a"], "--adapter-dir"), (["--ray-address", "local"], "HOST:PORT")],
+)
+def test_refusals(tiny, options, cause):
+    assert_refused(budwood("serve", tiny.base(), "--port", 0, *options), cause)
