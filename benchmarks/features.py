@@ -222,6 +222,8 @@ def speculation():
     with load() as on, load(speculate=False) as off:
         for label, work in works.items():
             say(f"Speculation: {label}", f"{ratio((work, in_process(on)), (work, in_process(off)), 7) - 1:+.0%}")
+    with load(LARGE) as on, load(LARGE, speculate=False) as off:
+        say("Speculation: `solo` on the 1.7B", f"{ratio((solo, in_process(on)), (solo, in_process(off)), 7) - 1:+.0%}")
 
 
 PARTS = {

@@ -57,7 +57,7 @@ def test_the_config_file(ray, tiny, model, tmp_path):
     command = [Path(sys.executable).with_name("serve"), "run", "--address", ray[0], tmp_path / "config.yaml"]
     with subprocess.Popen(command, env=os.environ | ray[1]) as process:
         try:
-            wait_until(is_up, 180)
+            wait_until(is_up, 120)
             reply = server.call("/v1/completions", BODY | {"model": "one", "stream": True}, Authorization="Bearer key")
             assert server.call("/v1/completions", BODY).status == 401
         finally:

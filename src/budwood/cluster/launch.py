@@ -101,3 +101,5 @@ def serve_replicas(listener: socket.socket, access: Access, plan: Plan, count: i
             running.run(make_front(serve.run(replicas_of(plan, count), name=name, route_prefix=None), access), listener)
         finally:
             serve.delete(name)
+            if address and not ((left := serve.status()).applications or left.proxies):
+                serve.shutdown()  # or the cluster's next application would find Serve with no proxy
