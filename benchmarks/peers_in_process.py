@@ -1,6 +1,7 @@
 """The peers that are libraries. Each runs in its own environment, with no HTTP cost, and prints JSON."""
 
 import json
+import os
 import sys
 import time
 
@@ -19,6 +20,8 @@ def openvino(export, adapters, lookup):
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 512
     options = ({"adapters": loaded[0]} if loaded else {}) | ({"prompt_lookup": True} if lookup else {})
+    if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # it would choose bfloat16, which AVX2 lacks
+        options["INFERENCE_PRECISION_HINT"] = "f32"
     pipeline = genai.ContinuousBatchingPipeline(export, scheduler, "CPU", options)
     tokenizer = pipeline.get_tokenizer()
 

@@ -64,21 +64,19 @@ class Front:
             waiting.cancel()
 
     async def _relay(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        replies, held, streaming = None, [], False
+        replies, streaming = None, False
         try:
             self._resident = self._resident or await self._next(self._replicas.resident_names.remote())
             name = _adapter_in(body)
             chosen = self._replicas.options(multiplexed_model_id="" if name in self._resident else name, stream=True)
             replies = chosen.answer.remote({key: scope[key] for key in PASSED_ON} | {"headers": []}, body)
             while messages := await self._next(anext(replies, None)):
-                held += messages
-                if "body" in held[-1]:  # until then, a lost replica can still be an error status
-                    for message in held:
-                        await send(message)
-                    if not held[-1].get("more_body"):
-                        replies = None
-                        return
-                    held, streaming = [], True
+                if not streaming:
+                    await send(messages[0])
+                await send(messages[-1] | {"body": b"".join(message.get("body", b"") for message in messages)})
+                if not (streaming := messages[-1].get("more_body", False)):
+                    replies = None
+                    return
             raise RayServeException("The reply ended early.")
         except (RayError, RayServeException, HttpError) as cause:
             error = HttpError(503, "The replica was lost. Try again.")

@@ -14,6 +14,8 @@ from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError
 from budwood.server.app import make_app
 
+PACE_SECONDS = 0.1  # between a stream's parts, since passing one through Ray takes over a millisecond of CPU
+
 
 class Replica:
     def __init__(self, plan: Plan) -> None:
@@ -46,21 +48,28 @@ class Replica:
         await self._advertise(name)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
-        """The reply's ASGI messages, as many at once as are ready. Cancelling it is a hang-up."""
+        """The reply's ASGI messages, in lists that end with some of its body. Cancelling it is a hang-up."""
         if name := serve.get_multiplexed_model_id():
             with suppress(BudwoodError):  # the route reports it, in its own shape
                 await self._hold(name)
         incoming: asyncio.Queue[Message] = asyncio.Queue()
-        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
+        outgoing: list[Message] = []
+        has_body = asyncio.Event()
+
+        async def send(message: Message) -> None:
+            outgoing.append(message)
+            if message["type"] == "http.response.body":
+                has_body.set()
+
         incoming.put_nowait({"type": "http.request", "body": body})
-        replying = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
-        replying.add_done_callback(lambda _: outgoing.put_nowait(None))
+        replying = asyncio.ensure_future(self._app(scope, incoming.get, send))
+        replying.add_done_callback(lambda _: has_body.set())
         try:
-            while True:
-                ready = [await outgoing.get(), *(outgoing.get_nowait() for _ in range(outgoing.qsize()))]
-                if messages := [message for message in ready if message]:
-                    yield messages
-                if ready[-1] is None:
-                    return
+            while await has_body.wait() and outgoing:
+                ready, outgoing = outgoing, []
+                yield ready
+                if not (outgoing or replying.done()):
+                    has_body.clear()
+                await asyncio.wait([replying], timeout=PACE_SECONDS)
         finally:
             incoming.put_nowait({"type": "http.disconnect"})
