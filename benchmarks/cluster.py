@@ -3,30 +3,42 @@
 import random
 import statistics
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 
 import psutil
 
 import budwood
 from benchmarks import fixtures, servers
-from benchmarks.features import say
+from benchmarks.features import RUNS, say
 from benchmarks.workloads import STANDARD, Workload, measure, over_http, warm_up
 
 ADAPTERS, ROOM, REQUESTS = 100, 60, 1000
 
 
-def routing_cost(base=fixtures.MODELS["360M"]):
-    """An idle Ray takes some of the cores, so the two servers run in turn and never side by side."""
-    options, runs = (base, "--quantize", "nf4", "--adapter-dir", fixtures.adapters(base)), count(200)
-    ways = {"plain": (), "1 replica": ("--replicas", 1), "2 replicas": ("--replicas", 2)}
-    rates = {name: {way: [] for way in ways} for name in ("solo", "fleet")}
-    for way in [*ways] * 2:
-        with servers.budwood(*options, "--no-speculate", *ways[way]) as server:
-            warm_up(ask := over_http(server.port))
-            for name in rates:
-                rates[name][way] += [measure(STANDARD[name], next(runs), ask)["rate"] for _ in range(2)]
-    for name, each in rates.items():
-        say(f"`{name}`: {', '.join(ways)}", ", ".join(f"{statistics.median(r):.0f}" for r in each.values()))
+def processes_of(server):
+    top = psutil.Process(server.pid)
+    return [top, *top.children(recursive=True)]
+
+
+def routing_cost(replicas, base=fixtures.MODELS["360M"], rounds=9):
+    """The servers take turns. Even an idle Ray uses the cores, so it is suspended during the plain server's."""
+    options = base, "--quantize", "nf4", "--adapter-dir", fixtures.adapters(base), "--no-speculate"
+    with servers.budwood(*options) as plain, servers.budwood(*options, "--replicas", replicas) as routed:
+
+        def share(work):
+            own = measure(work, next(RUNS), over_http(routed.port))["rate"]
+            for process in (suspended := processes_of(routed)):
+                process.suspend()
+            try:
+                return own / measure(work, next(RUNS), over_http(plain.port))["rate"]
+            finally:
+                for process in suspended:
+                    process.resume()
+
+        for server in (plain, routed):
+            warm_up(over_http(server.port))
+        for name in ("solo", "fleet"):
+            cost = 1 - statistics.median(share(STANDARD[name]) for _ in range(rounds))
+            say(f"`{name}` with `--replicas {replicas}`: cost beside a plain server", f"{cost:.0%}")
 
 
 def hit_rate(base=fixtures.MODELS["135M"]):
@@ -44,12 +56,12 @@ def hit_rate(base=fixtures.MODELS["135M"]):
 
         cold, warm = loads_after(REQUESTS // 2), loads_after(REQUESTS)
         say(f"Hit rate over {REQUESTS} requests, after {REQUESTS // 2}", f"{1 - (warm - cold) / REQUESTS:.1%}")
-        processes = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
-        others = [process for process in processes if "Replica" not in " ".join(process.cmdline()[:1])]
+        others = [process for process in processes_of(server) if "Replica" not in " ".join(process.cmdline()[:1])]
         say("Memory of Ray and the front", f"{sum(p.memory_full_info().pss for p in others) / 1e9:.1f} GB")
         say("Start of two replicas", f"{server.start_seconds:.0f} s")
 
 
 if __name__ == "__main__":
-    routing_cost()
+    routing_cost(1)
+    routing_cost(2)
     hit_rate()

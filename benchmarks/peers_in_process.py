@@ -20,8 +20,8 @@ def openvino(export, adapters, lookup):
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 512
     options = ({"adapters": loaded[0]} if loaded else {}) | ({"prompt_lookup": True} if lookup else {})
-    if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # it would choose bfloat16, which AVX2 lacks
-        options["INFERENCE_PRECISION_HINT"] = "f32"
+    if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # it would still choose bfloat16 and VNNI, and then fail
+        options |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     pipeline = genai.ContinuousBatchingPipeline(export, scheduler, "CPU", options)
     tokenizer = pipeline.get_tokenizer()
 

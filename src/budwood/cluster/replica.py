@@ -14,7 +14,8 @@ from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError
 from budwood.server.app import make_app
 
-PACE_SECONDS = 0.1  # between a stream's parts, since passing one through Ray takes over a millisecond of CPU
+# Passing a part of a stream through Ray takes a millisecond of CPU, so parts are spaced: more with more streams.
+PACE_SECONDS, SLOWEST_PACE = 0.1, 0.25
 
 
 class Replica:
@@ -70,6 +71,7 @@ class Replica:
                 yield ready
                 if not (outgoing or replying.done()):
                     has_body.clear()
-                await asyncio.wait([replying], timeout=PACE_SECONDS)
+                pace = min(PACE_SECONDS * max(1, len(self._app.state.service.exchanges) / 4), SLOWEST_PACE)
+                await asyncio.wait([replying], timeout=pace)
         finally:
             incoming.put_nowait({"type": "http.disconnect"})
