@@ -44,7 +44,7 @@ def test_recipes(pirate, tmp_path, index):
 
 @pytest.mark.parametrize("line", [line for line in COMMANDS if line.startswith("budwood ")])
 def test_commands_have_their_options(line):
-    done = run(*shlex.split(line, comments=True), "--help")
+    done = run(*shlex.split(line, comments=True)[1:], "--help")
     assert done.returncode == 0, done.stderr
 
 

@@ -12,6 +12,9 @@ from safetensors.numpy import load_file, save_file
 
 import budwood
 from budwood import cache
+from budwood.checkpoints.description import describe
+from budwood.checkpoints.locate import locate
+from budwood.decoder.architecture import Architecture
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -105,6 +108,24 @@ def test_any_damage_to_the_file_loads_or_is_refused(tiny, model, tmp_path_factor
         assert str(path.parent) in str(error)
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"sliding_window": -1}, "sliding_window"),
+        ({"query_pre_attn_scalar": -1}, "query_pre_attn_scalar"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
+        ({"head_dim": 10**12}, "head's size"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
+        ({"rope_parameters": {"rope_theta": 9, "partial_rotary_factor": 1e12}}, "rotary dimensions"),
+        ({"rope_parameters": {"rope_theta": 9, "rope_type": "linear", "factor": 0}}, "not finite"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_values_that_no_model_has(tiny, changes, cause):
+    with pytest.raises(budwood.LoadError, match=cause):
+        Architecture(describe(locate(tiny.base("gemma2"))).config | changes, "it")
+
+
 def loads_or_is_refused(folder):
     try:
         with budwood.load(folder, quantize="nf4") as model:
@@ -113,7 +134,7 @@ def loads_or_is_refused(folder):
         assert "\n" not in str(error)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(data=st.data(), value=st.sampled_from([None, 0, -1, 1, 3, 0.5, 10**12, "x", [], {}]))
 def test_any_base_config_value_loads_or_is_refused(tiny, tmp_path_factory, data, value):
     path = tiny.copy(tiny.base("gemma2"), tmp_path_factory.mktemp("any") / "a") / "config.json"

@@ -28,7 +28,8 @@ def check(
     from budwood.api import checkup
 
     def open_as(kind: str | None) -> Any:
-        return open_model(model, loading | {"safety": "none"} | ({"quantize": kind} if kind else {}))
+        plain = {"safety": "none", "speculate": False}  # guesses would flatter a quantisation whose text loops
+        return open_model(model, loading | plain | ({"quantize": kind} if kind else {}))
 
     try:
         report = checkup.check(open_as, _read_examples(data) if data else (), prompt)

@@ -75,8 +75,11 @@ class Architecture:
         inner, layers = config["intermediate_size"] or 4 * self.hidden, config["num_hidden_layers"]
         if min(self.hidden, self.vocabulary, self.context, kv_heads, size, inner, layers) < 1 or heads % kv_heads:
             raise ValueError("a size is under 1, or the KV heads do not divide the heads")
-        if layers > 1024:
-            raise ValueError("num_hidden_layers is over 1024")
+        if layers > 1024 or size > 4096:
+            raise ValueError("there are over 1024 layers, or a head's size is over 4096")
+        for key in ("rms_norm_eps", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"):
+            if not (config.get(key) or 0) >= 0:
+                raise ValueError(f"{key} is negative")
 
         self.embeddings[family.embedding] = self.vocabulary
         if family.positions:
@@ -100,16 +103,17 @@ class Architecture:
                 rope = config["rope_parameters"].get(kind, config["rope_parameters"])
                 rotaries[kind], context = make_rotary(rope, size, config["max_position_embeddings"])
                 self.context = min(self.context, context)
-                if 2 * len(rotaries[kind].frequencies) > size:
-                    raise ValueError("the rotary dimensions do not fit in a head")
             scale = config.get("query_pre_attn_scalar", size) ** -0.5 if config.get("scale_attn_weights", 1) else 1
+            window = text.get("sliding_window") if family.windows == "all" or kind == "sliding_attention" else None
+            if window is not None and window < 1:
+                raise ValueError("sliding_window is under 1")
             self.attention[layer] = Attention(
                 heads,
                 kv_heads,
                 size,
                 scale / (index + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale,
                 rotaries.get(kind) if "no_rope_layers" not in config or config["no_rope_layers"][index] else None,
-                text.get("sliding_window") if family.windows == "all" or kind == "sliding_attention" else None,
+                window,
                 config.get("attn_logit_softcapping"),
             )
         self.norms[family.final_norm] = self.hidden

@@ -13,6 +13,8 @@ def make_rotary(rope: dict[str, Any], head_size: int, context: int) -> tuple[Rot
     """Also the longest context for these frequencies: `dynamic` and `longrope` change them beyond it."""
     kind, factor, magnitude = rope.get("rope_type", "default"), rope.get("factor"), 1.0
     size, theta = int(head_size * rope.get("partial_rotary_factor", 1)), rope["rope_theta"]
+    if not (theta > 0 and size > 0 and size + size % 2 <= head_size):
+        raise ValueError("rope_theta is not positive, or the rotary dimensions do not fit in a head")
     frequencies = 1 / np.float32(theta) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
     trained = rope.get("original_max_position_embeddings", context)
     factor = context / trained if factor is None else factor
@@ -37,6 +39,8 @@ def make_rotary(rope: dict[str, Any], head_size: int, context: int) -> tuple[Rot
         raise UnsupportedError(f"the rope type {kind!r}")
     if kind in ("yarn", "longrope") and rope.get("attention_factor") is not None:
         magnitude = rope["attention_factor"]
+    if not np.isfinite([*frequencies, magnitude]).all():
+        raise ValueError("the rope scaling gives frequencies that are not finite")
     return Rotary(frequencies.astype(np.float32), magnitude), context
 
 
