@@ -65,6 +65,17 @@ def test_a_mixed_batch_gives_what_the_cpu_gives(tiny, llama, sampling):
     assert ours == theirs
 
 
+def test_the_empty_step_before_a_capture_disturbs_no_page(llama):
+    from budwood.backends.cuda.batch import Shape
+
+    program, before = llama.base.weights.program, llama.generate(SHORT, max_new_tokens=1, logprobs=0)
+    program.plan.batch.describe([], [], 2)
+    for step in program.plan.steps:
+        step(Shape(2, 2, 2))
+    after = llama.generate(SHORT, max_new_tokens=1, logprobs=0)
+    assert after.cached_tokens and after.scores[0].logprob == pytest.approx(before.scores[0].logprob, abs=1e-4)
+
+
 def test_logits_leave_the_card_only_when_needed(llama, monkeypatch):
     from budwood.backends.cuda.backend import CardRows
 
