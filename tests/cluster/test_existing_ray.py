@@ -13,6 +13,8 @@ import yaml
 from support.commands import Server, assert_refused, budwood, serving_process, wait_until
 from support.real import ROOT
 
+from budwood import BudwoodError
+
 HOLD = """
 import json, os, sys
 from budwood.cluster.launch import local_ray
@@ -66,3 +68,11 @@ def test_the_config_file(ray, tiny, model, tmp_path):
     assert (
         "".join(e["choices"][0]["text"] for e in events) == model.generate("Once", adapter="one", max_new_tokens=8).text
     )
+
+
+@pytest.mark.parametrize(("arguments", "cause"), [({}, "BUDWOOD_API_KEY"), ({"quantise": "nf4"}, "mean 'quantize'")])
+def test_a_config_that_is_open_or_misspelt(arguments, cause):
+    from budwood.cluster.application import build
+
+    with pytest.raises(BudwoodError, match=cause):
+        build({"model": "any"} | arguments)

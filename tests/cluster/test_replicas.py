@@ -22,7 +22,7 @@ def cluster(tiny, tmp_path_factory):
     for name, kind in (("one", "plain"), ("two", "dora"), ("three", "rslora"), ("four", "subset")):
         tiny.copy(tiny.adapter(kind), folder / name)
     options = "--replicas", 2, "--quantize", "none", "--adapter-dir", folder, "--api-key", "key"
-    with serving_process(tiny.base(), *options) as server:
+    with serving_process(tiny.base(), *options, "--max-queue", 40) as server:
         server.folder, top = folder, psutil.Process(server.process.pid)
         server.processes = lambda: [top, *top.children(recursive=True)]
         yield server
@@ -97,6 +97,15 @@ def test_a_hang_up_cancels_on_the_replica(cluster, stream):
     wait_until(lambda: sum(by_replica(cluster, "generated_tokens_total")) > before)
     assert sum(by_replica(cluster, "generated_tokens_total")) - before < 128 * 1000
     wait_until(lambda: not sum(by_replica(cluster, "kv_pages_in_use")))
+
+
+def test_overload(cluster):
+    waiting = [cluster.send("/v1/completions", LONG | {"n": 1, "logprobs": 5}, **KEY) for _ in range(60)]
+    reply = waiting[-1].getresponse()
+    for connection in waiting:
+        connection.close()
+    assert (reply.status, reply.getheader("Retry-After")) == (429, "1")
+    wait_until(lambda: complete(cluster, "base").status == 200 and not sum(by_replica(cluster, "running_sequences")))
 
 
 def test_it_keeps_to_loopback_and_wants_its_token(cluster):

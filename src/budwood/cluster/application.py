@@ -27,7 +27,6 @@ def replicas_of(plan: Plan, count: int) -> serve.Application:
         num_replicas=count,
         ray_actor_options=plan.resources,
         max_ongoing_requests=REQUESTS_A_REPLICA,
-        max_queued_requests=plan.max_queue,
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
@@ -45,8 +44,8 @@ class _Delegated(Response):
 
 
 class Ingress:
-    def __init__(self, replicas: DeploymentHandle, access: Access) -> None:
-        self._app = make_front(replicas, access)
+    def __init__(self, replicas: DeploymentHandle, access: Access, max_queue: int) -> None:
+        self._app = make_front(replicas, access, max_queue)
 
     async def __call__(self, _request: object) -> Response:
         return _Delegated(self._app)
@@ -69,4 +68,4 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     front = serve.deployment(
         Ingress, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=10**5, logging_config=QUIET
     )
-    return front.bind(replicas, access)
+    return front.bind(replicas, access, max_queue)

@@ -12,7 +12,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -29,13 +29,15 @@ NO_REPLICA = "No replica is running. Try again shortly."
 
 
 class Front:
-    def __init__(self, replicas: DeploymentHandle) -> None:
+    def __init__(self, replicas: DeploymentHandle, max_queue: int) -> None:
         self._replicas = replicas
+        self._places = asyncio.Semaphore(max_queue)  # Ray's own bound on its queue lets a burst through
         self._resident: list[str] | None = None  # adapters that every replica holds
 
     async def is_up(self) -> bool:
         status = (await asyncio.to_thread(serve.status)).applications.get(self._replicas.app_name)
-        return bool(status and status.deployments[self._replicas.deployment_name].replica_states.get("RUNNING"))
+        deployment = status.deployments.get(self._replicas.deployment_name) if status else None
+        return bool(deployment and deployment.replica_states.get("RUNNING"))
 
     async def health(self) -> Response:
         if not await self.is_up():
@@ -52,7 +54,10 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             body = await read_bytes(Request(scope, receive))
-            await until_hang_up(self._relay(scope, body, receive, send), receive)
+            if self._places.locked():
+                raise HttpError(429, OVERLOADED)
+            async with self._places:
+                await until_hang_up(self._relay(scope, body, receive, send), receive)
 
     async def _next(self, awaitable: Any) -> Any:
         waiting = asyncio.ensure_future(awaitable)
@@ -79,9 +84,7 @@ class Front:
                     return
             raise RayServeException("The reply ended early.")
         except (RayError, RayServeException, HttpError) as cause:
-            error = HttpError(503, "The replica was lost. Try again.")
-            error = HttpError(429, OVERLOADED) if isinstance(cause, BackPressureError) else error
-            error = cause if isinstance(cause, HttpError) else error
+            error = cause if isinstance(cause, HttpError) else HttpError(503, "The replica was lost. Try again.")
             if streaming:
                 event = describe_error(error, scope["path"].startswith("/v1/"))[1]
                 await send({"type": "http.response.body", "body": frames([event])})
@@ -110,8 +113,8 @@ def _labelled(replies: Iterable[tuple[str, list[Metric]]]) -> list[Metric]:
     return list(merged.values())
 
 
-def make_front(replicas: DeploymentHandle, access: Access) -> FastAPI:
-    front, app = Front(replicas), FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)
+def make_front(replicas: DeploymentHandle, access: Access, max_queue: int) -> FastAPI:
+    front, app = Front(replicas, max_queue), FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)
     for path in HEALTH_PATHS:
         app.get(path)(front.health)
     app.get("/metrics")(front.metrics)

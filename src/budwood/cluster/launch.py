@@ -98,7 +98,8 @@ def serve_replicas(listener: socket.socket, access: Access, plan: Plan, count: i
         name = f"budwood-{secrets.token_hex(4)}"
         serve.start(proxy_location="Disabled", logging_config=QUIET)
         try:
-            running.run(make_front(serve.run(replicas_of(plan, count), name=name, route_prefix=None), access), listener)
+            replicas = serve.run(replicas_of(plan, count), name=name, route_prefix=None)
+            running.run(make_front(replicas, access, plan.max_queue), listener)
         finally:
             serve.delete(name)
             if address and not ((left := serve.status()).applications or left.proxies):

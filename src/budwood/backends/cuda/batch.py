@@ -34,7 +34,7 @@ class Batch:
         self.scored_rows = self.all_rows[:, ROW_FIELDS:]
         self.group = 1  # query heads that share a KV head
         self._low = card.zeros(0)  # float32 [splits, rows, parts, rank]
-        self._in_use: tuple[torch.Tensor, ...] = ()
+        self._in_use: tuple[torch.Tensor, ...] = ()  # what the table points to
 
     def queries_a_block(self, rows: int) -> int:
         return max(TILE if rows <= DECODING_ROWS else self._prompt_queries, next_power_of_2(self.group))
