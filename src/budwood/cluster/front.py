@@ -34,13 +34,10 @@ class Front:
         self._places = asyncio.Semaphore(max_queue)  # Ray's own bound on its queue lets a burst through
         self._resident: list[str] | None = None  # adapters that every replica holds
 
-    async def is_up(self) -> bool:
+    async def health(self) -> Response:
         status = (await asyncio.to_thread(serve.status)).applications.get(self._replicas.app_name)
         deployment = status.deployments.get(self._replicas.deployment_name) if status else None
-        return bool(deployment and deployment.replica_states.get("RUNNING"))
-
-    async def health(self) -> Response:
-        if not await self.is_up():
+        if not (deployment and deployment.replica_states.get("RUNNING")):
             raise HttpError(503, NO_REPLICA)
         return PlainTextResponse("Ok")
 

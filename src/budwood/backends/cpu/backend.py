@@ -22,7 +22,7 @@ PAGE_GAP = 8192  # page sizes are multiples of a large power of two; without a g
 class CpuProgram:
     def __init__(self, plan: Recorder, outputs: list[Buffer], threads: int) -> None:
         self.plan, self._outputs, self._threads = plan, outputs, threads
-        self._base = Table.of_base(plan.sites, plan.slot_count, plan.isa, plan.float_type)
+        self._base = Table.of_base(plan.sites, plan.isa, plan.float_type)
         self._slots = {site.name: slot for site, slot in plan.sites.items()}
         self._pool = Pool(plan.isa, plan.steps, threads, plan.scratch_bytes)
         self.page_bytes: int = plan.page_bytes + PAGE_GAP

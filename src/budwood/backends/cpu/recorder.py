@@ -14,6 +14,7 @@ from budwood.backends.cpu.isa import Isa
 from budwood.backends.cpu.layout import LEVEL_UNITS, round_up
 from budwood.backends.cpu.records import BLOCK_BYTES, BLOCK_QUERIES, BLOCK_ROWS, SPAN
 from budwood.backends.interface import PAGE_TOKENS, Attention, Linear, Norm, Rotary
+from budwood.backends.sites import Sites
 from budwood.checkpoints.quantize import GROUP
 from budwood.machine import reserve_memory
 
@@ -59,8 +60,8 @@ class Recorder:
         self.steps: list[Step] = []
         self.all_rows, self.scored_rows = Rows(max_rows, isa.lanes), Rows(max_rows, isa.lanes)
         self.sequences = Sequences(max_rows)
-        self.sites: dict[Linear | Norm, int] = {}  # the first slot of each
-        self.slot_count = self.page_bytes = 0
+        self.sites = Sites()
+        self.page_bytes = 0
         self.heads = Heads(1, 1, 1)
         self.scratch_bytes = max_rows * 2 * GROUP * 4
         self._spare: dict[tuple[str, int], list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
@@ -79,13 +80,6 @@ class Recorder:
         weakref.finalize(buffer, spare.append, memory)
         return buffer
 
-    def _slot(self, site: Linear | Norm | None) -> int:
-        if site is None:
-            return -1
-        self.sites[site] = self.slot_count
-        self.slot_count += len(site.parts) if isinstance(site, Linear) else 1
-        return self.sites[site]
-
     def _for_rows(self, kernel: str, arguments: Record, rows: Rows, width: int = 1) -> None:
         self.steps.append(Step(kernel, arguments, rows.address_of("count"), width))
 
@@ -102,8 +96,8 @@ class Recorder:
     def norm(self, x: Buffer, norm: Norm, add: Buffer | None = None) -> Buffer:
         out = self._buffer("norm", x.width, x.rows)
         arguments = Record(
-            records.NORM, rows=x.rows, slot=self._slot(norm), x=x.values, add=add.values if add else 0, out=out.values,
-            stride=x.stride, width=x.width, centred=norm.centred, epsilon=norm.epsilon,
+            records.NORM, rows=x.rows, slot=self.sites.add(norm), x=x.values, add=add.values if add else 0,
+            out=out.values, stride=x.stride, width=x.width, centred=norm.centred, epsilon=norm.epsilon,
         )  # fmt: skip
         self._for_rows("norm", arguments, x.rows)
         out.packer = arguments, "packed"
@@ -125,7 +119,7 @@ class Recorder:
         panels = ends[-1] // self.isa.panel
         second_part, third_part, *_ = *ends, UNLIMITED
         arguments = Record(
-            records.LINEAR, rows=x.rows, slot=self._slot(linear), adapter_kind=self.float_kind, x=x.values,
+            records.LINEAR, rows=x.rows, slot=self.sites.add(linear), adapter_kind=self.float_kind, x=x.values,
             x_stride=x.stride, packed=x.packed, inputs=linear.inputs, groups=x.groups, second_part=second_part,
             third_part=third_part, out=out.values, out_stride=out.stride, out_groups=out.groups,
             activation=records.ACTIVATIONS.index(activation), gated=len(ends) == 2,
@@ -161,7 +155,7 @@ class Recorder:
             layer_offset=self.page_bytes, kv_heads=kv_heads, group=group, head_size=size,
             padded_size=padded_size, window=min(attention.window or UNLIMITED, UNLIMITED),
             angles=self._angles_for(rotary) if rotary else 0, angle_count=len(rotary.frequencies) if rotary else 0,
-            query_slot=self._slot(attention.query_norm), key_slot=self._slot(attention.key_norm),
+            query_slot=self.sites.add(attention.query_norm), key_slot=self.sites.add(attention.key_norm),
             epsilon=attention.key_norm.epsilon if attention.key_norm else 0,
             scale=attention.scale, soft_cap=attention.soft_cap or 0,
         )  # fmt: skip

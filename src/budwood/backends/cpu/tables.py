@@ -7,7 +7,8 @@ import numpy as np
 from budwood.backends.cpu import records
 from budwood.backends.cpu.isa import Isa
 from budwood.backends.cpu.layout import LEVEL_UNITS, dense_panels, level_table, pad_rows, round_up
-from budwood.backends.interface import Linear, Matrix, Norm, PartPatch, Patch
+from budwood.backends.interface import Matrix, Norm, PartPatch, Patch
+from budwood.backends.sites import Sites
 from budwood.machine import reserve_memory
 
 BLOCK = 2**26
@@ -24,8 +25,8 @@ class Table:
         self.rank_vectors = 0  # the most that any linear needs
 
     @classmethod
-    def of_base(cls, sites: Mapping[Linear | Norm, int], slot_count: int, isa: Isa, dtype: type) -> "Table":
-        table = cls(np.zeros(slot_count, records.SLOT), isa, dtype)
+    def of_base(cls, sites: Sites, isa: Isa, dtype: type) -> "Table":
+        table = cls(np.zeros(sites.slot_count, records.SLOT), isa, dtype)
         for site, slot in sites.items():
             if isinstance(site, Norm):
                 table._set(slot, site)

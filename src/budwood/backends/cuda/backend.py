@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -34,7 +35,7 @@ class CardRows:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         with _room_for("a step", NoRoomError):
-            return self._values[rows].float().cpu().numpy().copy()
+            return self._values[rows].float().to("cpu", copy=True).numpy()
 
     def shortlist(self) -> np.ndarray:
         with _room_for("a step", NoRoomError):
@@ -47,7 +48,7 @@ class CardRows:
 class CudaProgram:
     def __init__(self, plan: Recorder, outputs: list[Buffer]) -> None:
         self.plan, self._outputs = plan, outputs
-        self._base = Table.of_base(plan.card, plan.dtype, plan.sites, plan.slot_count)
+        self._base = Table.of_base(plan.card, plan.dtype, plan.sites)
         self._graphs: dict[int, Callable[[], None]] = {}  # by bucket of rows
         self._running, self._growing, self._closed = threading.Lock(), threading.Lock(), False
         self.page_bytes: int = plan.page_values * plan.dtype.itemsize
@@ -59,14 +60,13 @@ class CudaProgram:
             most = min(plan.max_rows, DECODING_ROWS)
             self._graphs = {rows: self._capture(rows) for rows in (1 << bits for bits in range(most.bit_length()))}
 
+    def _launch(self, shape: Shape) -> None:
+        for step in self.plan.steps:
+            step(shape)
+
     def _capture(self, rows: int) -> Callable[[], None]:
         """A step for any batch of at most `rows`."""
-        steps = self.plan.steps
-
-        def launch() -> None:
-            for step in steps:
-                step(Shape(rows, rows, rows))
-
+        launch = partial(self._launch, Shape(rows, rows, rows))
         if not self.plan.card.is_real:
             return launch
         self.plan.batch.describe([], [], rows)
@@ -100,8 +100,7 @@ class CudaProgram:
             if graph:
                 graph()
             else:
-                for step in plan.steps:
-                    step(Shape(rows, max(scored, 1), blocks))
+                self._launch(Shape(rows, max(scored, 1), blocks))
             if plan.card.is_real:  # so that steps are timed truly, and an adapter may be freed at once
                 torch.cuda.current_stream().synchronize()
             return [CardRows(output.values[: scored if output.is_scored else rows]) for output in self._outputs]

@@ -9,13 +9,14 @@ from itertools import groupby
 from operator import attrgetter
 
 import torch
-from triton import cdiv, next_power_of_2
+from triton import JITFunction, cdiv, next_power_of_2
 
 from budwood.backends.cuda import adapter_kernels, attention_kernels, matmul_kernels, row_kernels
 from budwood.backends.cuda.batch import MAX_SPLITS, TILE, Batch, Shape
 from budwood.backends.cuda.card import Card
 from budwood.backends.cuda.layout import CardMatrix, upload_matrix
 from budwood.backends.interface import PAGE_TOKENS, Attention, Linear, Norm
+from budwood.backends.sites import Sites
 
 PROGRAM_VALUES = 4096  # that one program of a row kernel takes
 DENSE_WEIGHTS = 2**25  # dequantised at once
@@ -42,8 +43,8 @@ class Recorder:
         self._tensor_cores = card.is_modern and dtype != torch.float32  # without them, tiles must be smaller
         self.batch = Batch(card, max_rows, 64 if self._tensor_cores else TILE)
         self.steps: list[Callable[[Shape], None]] = []
-        self.sites: dict[Linear | Norm, int] = {}  # the first slot of each
-        self.slot_count = self.page_values = 0
+        self.sites = Sites()
+        self.page_values = 0
         self.pages = card.zeros(0, 0, dtype=dtype)
         self._fused_rows = 128 if self._tensor_cores else 8  # with more, PyTorch's matmul is worth dequantising for
         self._dense = card.zeros(0, dtype=dtype)
@@ -56,23 +57,16 @@ class Recorder:
         weakref.finalize(buffer, spare.append, values)
         return buffer
 
-    def _slot(self, site: Linear | Norm | None) -> int:
-        if site is None:
-            return 0
-        self.sites[site], first = self.slot_count, self.slot_count
-        self.slot_count += len(site.parts) if isinstance(site, Linear) else 1
-        return first
-
     def _rows(self, is_scored: bool) -> torch.Tensor:
         return self.batch.scored_rows if is_scored else self.batch.all_rows
 
-    def _for_rows(self, kernel: object, out: Buffer, *arguments: object, **constants: object) -> None:
+    def _for_rows(self, kernel: JITFunction, out: Buffer, *arguments: object, **constants: object) -> None:
         width, is_scored = out.values.shape[1], out.is_scored
         padded = next_power_of_2(width)
         rows = max(1, PROGRAM_VALUES // padded)
-        launch = partial(kernel.run, self._rows(is_scored), *arguments, warmup=False, **constants)  # type: ignore[attr-defined]
-        sizes = {"WIDTH": width, "PADDED": padded, "ROWS": rows, "num_warps": 8}
-        self.steps.append(lambda shape: launch(grid=(cdiv(_count(shape, is_scored), rows),), **sizes))
+        arguments = self._rows(is_scored), *arguments
+        constants |= {"WIDTH": width, "PADDED": padded, "ROWS": rows, "num_warps": 8}
+        self.steps.append(lambda shape: kernel[(cdiv(_count(shape, is_scored), rows),)](*arguments, **constants))
 
     def inputs(self, width: int) -> Buffer:
         self.input = self._buffer(width, False, torch.float32)
@@ -85,7 +79,7 @@ class Recorder:
 
     def norm(self, x: Buffer, norm: Norm, add: Buffer | None = None) -> Buffer:
         out = self._buffer(x.values.shape[1], x.is_scored)
-        arguments = self._slot(norm), x.values, add.values if add else None, out.values, norm.epsilon
+        arguments = self.sites.add(norm), x.values, add.values if add else None, out.values, norm.epsilon
         self._for_rows(row_kernels.norm, out, *arguments, CENTRED=norm.centred)
         return out
 
@@ -103,7 +97,7 @@ class Recorder:
                 self._dense = self.card.zeros(size, dtype=self.dtype)
         out = self._buffer(widths[0], is_scored) if activation else products
         length = cdiv(inputs, 512 * MAX_SPLITS) * 512 if inputs > 512 else inputs
-        start, splits = (self._rows(is_scored), self._slot(linear), x.values), cdiv(inputs, length)
+        start, splits = (self._rows(is_scored), self.sites.add(linear), x.values), cdiv(inputs, length)
         rest = products.values, out.values, inputs, *[*widths, 0, 0][:3], splits
 
         def adapt(shape: Shape) -> None:
@@ -142,7 +136,7 @@ class Recorder:
         buffers.append(self._buffer(cdiv(busy * group * (size + 1), self.max_rows), False, torch.float32))
         given, out, queries, partials = qkv.values, *(buffer.values for buffer in buffers)
         frequencies, magnitude = (self.card.upload(rotary.frequencies), rotary.magnitude) if rotary else (None, 1.0)
-        norms = self._slot(attention.query_norm), self._slot(attention.key_norm)
+        norms = self.sites.add(attention.query_norm), self.sites.add(attention.key_norm)
         epsilon, vectors = attention.key_norm.epsilon if attention.key_norm else 0.0, max(1, 2048 // padded)
         window, keys = min(attention.window or UNLIMITED, UNLIMITED), (8192 if self._tensor_cores else 4096) // padded
 

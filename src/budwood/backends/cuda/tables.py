@@ -8,7 +8,8 @@ import torch
 from budwood.backends.cuda import records
 from budwood.backends.cuda.card import Card
 from budwood.backends.cuda.layout import upload_matrix
-from budwood.backends.interface import Linear, Norm, PartPatch, Patch
+from budwood.backends.interface import Norm, PartPatch, Patch
+from budwood.backends.sites import Sites
 
 TILE = records.TILE.value
 
@@ -30,14 +31,14 @@ class Table:
         self.rank = int(self._slots[:, records.RANK.value].max(initial=0))  # the highest, padded
 
     @classmethod
-    def of_base(cls, card: Card, dtype: torch.dtype, sites: Mapping[Linear | Norm, int], slot_count: int) -> "Table":
+    def of_base(cls, card: Card, dtype: torch.dtype, sites: Sites) -> "Table":
         changes = {
             slot: (site, site if isinstance(site, Norm) else [PartPatch(bias=bias) for bias in site.biases])
             for site, slot in sites.items()
         }
-        return cls(card, dtype, np.zeros((slot_count, records.SLOT_FIELDS.value), np.int64), changes)
+        return cls(card, dtype, np.zeros((sites.slot_count, records.SLOT_FIELDS.value), np.int64), changes)
 
-    def patched(self, patch: Patch, sites: Mapping[Linear | Norm, int]) -> "Table":
+    def patched(self, patch: Patch, sites: Sites) -> "Table":
         changes = {slot: (site, patch[site.name]) for site, slot in sites.items() if site.name in patch}
         return Table(self._card, self._dtype, self._slots, changes)
 
