@@ -1,0 +1,102 @@
+"""The id on each line of a batch's output: a hash of all that the line's text depends on.
+
+Users keep these files, so unchanged input must give the same id in every release. That is why an id is made of files'
+content, and not of what budwood or a library makes of them. To change what goes into one, add a format version.
+"""
+
+import hashlib
+import json
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from budwood.api import Model
+from budwood.api.finetune import Finetune
+from budwood.checkpoints.locate import Source
+from budwood.checkpoints.tensors import file_digest
+from budwood.cli.rows import Row
+from budwood.errors import LoadError
+
+ID_LENGTH = 16  # hexadecimal digits
+# These count by their values, however they are laid out.
+SETTINGS_FILES = (
+    "config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "chat_template.json",
+)  # fmt: skip
+# These count by their bytes.
+TOKENIZER_FILES = (
+    "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)  # fmt: skip
+
+
+class RowIds:
+    def __init__(self, model: Model, options: Mapping[str, Any], checkers: Sequence[str]) -> None:
+        self._model = model
+        base, main = model.base, model.adapters.main
+        sorted_options = sorted(options.items())
+        self._job_digest = _digest(
+            base.digest,
+            _files_digest(base.finetune.source, with_code=base.remote_code),
+            model.quantize,
+            main.recipe.source,  # its safety checkers guard every adapter
+            sorted(checkers),
+            sorted_options,
+        )
+        self._version_1_job_digest = _version_1_digest(
+            base.digest, main.adapter.digest, model.quantize, main.recipe.source, sorted_options
+        )
+        self._digest_of_loaded: weakref.WeakKeyDictionary[Finetune, str] = weakref.WeakKeyDictionary()
+        self._digest_of_name: dict[str | None, str] = {}  # as each adapter was when this batch first met it
+
+    def of_finished(self, row: Row) -> str:
+        """Loads the row's adapter, if this batch has not met it yet."""
+        name = adapter_name(row)
+        if not isinstance(name, str | None) or name not in self._digest_of_name:
+            self.require_unchanged(name, self._model.adapters.get(name))
+        return _digest(self._job_digest, self._digest_of_name[name], row.values)[:ID_LENGTH]
+
+    def of_failed(self, row: Row) -> str:
+        """There is no text to vouch for, and there may be no adapter."""
+        return _digest(self._job_digest, row.values)[:ID_LENGTH]
+
+    def of_version_1(self, row: Row) -> str:
+        return _version_1_digest(self._version_1_job_digest, json.dumps(row.values))[:ID_LENGTH]
+
+    def require_unchanged(self, name: str | None, finetune: Finetune) -> None:
+        """An adapter in the adapter folder is loaded anew when its files change, which would mix two models' rows."""
+        if finetune not in self._digest_of_loaded:
+            files = _files_digest(finetune.source, with_code=self._model.base.remote_code)
+            self._digest_of_loaded[finetune] = _digest(finetune.adapter.digest, finetune.recipe.source, files)
+        digest = self._digest_of_loaded[finetune]
+        if self._digest_of_name.setdefault(name, digest) != digest:
+            raise LoadError(f"The adapter {name} changed during the batch.")
+
+
+def adapter_name(row: Row) -> Any:
+    """None stands for MODEL itself. In JSON Lines it can be any value, which the model then refuses."""
+    name = row.columns.get("adapter")
+    if isinstance(name, str):
+        name = name.strip()
+    return name or None
+
+
+def _files_digest(source: Source, with_code: bool) -> str:
+    """Of a folder's configs, tokenizer and chat templates, and of its own Python where that may run."""
+    contents: dict[str, Any] = {name: source.read_json(name) for name in SETTINGS_FILES}
+    patterns = (*TOKENIZER_FILES, "*.py") if with_code else TOKENIZER_FILES
+    try:
+        for pattern in patterns:
+            for path in source.folder.glob(pattern):
+                contents[path.relative_to(source.folder).as_posix()] = file_digest(path).hex()
+    except OSError as error:
+        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return _digest(json.dumps(contents, sort_keys=True))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _version_1_digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
