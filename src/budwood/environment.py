@@ -8,11 +8,12 @@ from budwood.errors import BudwoodError
 from budwood.settings import POSITIVE, SWITCH, Rule, read_value
 
 TEXT = Rule("text", str)
+NAMES = Rule("names", str.split)
 MODEL_VARIABLES = ("BUDWOOD_MODEL", "MODEL_ID", "HF_MODEL_ID", "HF_MODEL_DIR")
 OPTIONS = {
     "quantize": TEXT, "base": TEXT, "recipe": TEXT, "device": TEXT, "threads": POSITIVE, "kv_memory": TEXT,
     "adapter_dir": TEXT, "adapter_memory": TEXT, "trust_remote_code": SWITCH, "revision": TEXT, "speculate": SWITCH,
-    "safety": Rule("names", str.split),
+    "safety": NAMES, "same_base": NAMES,
 }  # fmt: skip
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
+from support.edits import edit_json, edit_tensors
 
 import budwood
 from budwood import cache
@@ -17,16 +18,6 @@ from budwood.checkpoints.locate import locate
 from budwood.decoder.architecture import Architecture
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(path, change):
-    tensors = load_file(path)
-    change(tensors)
-    save_file(tensors, path)
 
 
 @pytest.fixture
@@ -45,6 +36,8 @@ def adapter(tiny, tmp_path):
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"target_parameters": ["experts"]}, "target_parameters"),
         ({"use_future": True}, "use_future"),
+        ({"use_qalora": True, "unsloth_training_method": "qlora"}, "use_qalora"),
+        ({"unsloth_fused_expert_lora": {"lora_A_layout": "grouped_by_expert"}}, "unsloth_fused_expert_lora"),
         ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING.*train a LoRA"),
         ({"peft_type": "IA3"}, "IA3.*merge_and_unload"),
         ({"lora_parameters": {"rank": 8}}, "MLX"),
@@ -167,6 +160,21 @@ def test_bin_files_hold_weights_only(model, adapter, capsys):
     with pytest.raises(budwood.LoadError, match="more than tensors"):
         model.add_adapter("bin", adapter)
     assert "ran" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True},
+        {"unsloth_fixed": True, "unsloth_version": "2026.3.4"},
+        {"lora_dtype": "bf16", "lorap_lr_ratio": 16.0, "lorap_emb_lr": 1e-6},
+    ],
+)
+def test_a_trainers_notes_change_nothing(model, adapter, notes):
+    edit_json(adapter / "adapter_config.json", **notes)
+    model.add_adapter("noted", adapter)
+    assert model.adapters.get("noted").adapter.digest == model.adapters.get("one").adapter.digest
+    np.testing.assert_array_equal(model.logits([1, 9], "noted"), model.logits([1, 9], "one"))
 
 
 def test_a_base_from_another_machine(tiny, adapter, caplog):

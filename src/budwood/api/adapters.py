@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from budwood.api.base import Base
 from budwood.api.finetune import Finetune
+from budwood.checkpoints.files import State, states
 from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError, RequestError, UnknownAdapterError, suggestion
 from budwood.safety.selection import Safety
@@ -23,7 +24,7 @@ LOADS_AT_ONCE = 2
 
 class Loaded(NamedTuple):
     finetune: Finetune
-    signature: frozenset[tuple[object, ...]]  # of the files, when last looked at
+    states: dict[str, State]  # of the files, when last looked at
 
 
 class Adapters:
@@ -87,11 +88,11 @@ class Adapters:
         folder = self._subfolder(name)
         if not folder and name in self._aliases:
             return self._aliases[name]
-        signature = _signature(folder) if folder else None
+        current = states(folder) if folder else None
         with self._lock:
             if not folder:
                 self._loaded.pop(name, None)
-            elif (loaded := self._loaded.get(name)) and loaded.signature == signature:
+            elif (loaded := self._loaded.get(name)) and loaded.states == current:
                 self._loaded.move_to_end(name)
                 return loaded.finetune
         return None
@@ -105,11 +106,9 @@ class Adapters:
             return self.ready(name) or self._load(name, folder)
 
     def _load(self, name: str, folder: Path) -> Finetune:
-        signature = _signature(folder)
+        before = states(folder)
         try:
             finetune = self._guarded(self._base.attach(name, Source(name, folder)), download=False)
-            if _signature(folder) != signature:
-                raise LoadError(f"The files of {name} changed while they were read. Try again.")
         except (LoadError, OSError) as error:
             if not (old := self._loaded.get(name)):
                 raise LoadError(str(error).replace(f"{self._folder}{os.sep}", "")) from error
@@ -117,7 +116,7 @@ class Adapters:
             finetune = old.finetune
         with self._lock:
             self.load_count += 1
-            self._loaded[name] = Loaded(finetune, signature)
+            self._loaded[name] = Loaded(finetune, before)
             self._loaded.move_to_end(name)
             while len(self._loaded) > 1 and self.nbytes > self.memory:
                 self._loaded.popitem(last=False)
@@ -140,12 +139,3 @@ class Adapters:
         more = f" and {len(names) - NAMES_IN_ERRORS} more" * (len(names) > NAMES_IN_ERRORS)
         known = f"Known: {', '.join(names[:NAMES_IN_ERRORS])}{more}."
         return UnknownAdapterError(f"There is no adapter {name!a:.80}.{suggestion(name, names)} {known}", "adapter")
-
-
-def _signature(folder: Path) -> frozenset[tuple[object, ...]]:
-    try:
-        with os.scandir(folder) as entries:
-            states = {entry.name: entry.stat() for entry in entries if entry.is_file()}
-    except OSError:  # it is being replaced
-        return frozenset()
-    return frozenset((name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states.items())

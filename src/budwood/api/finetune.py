@@ -27,6 +27,11 @@ UNSUPPORTED: dict[str, Any] = {
 }  # fmt: skip
 
 
+def _content(description: Description) -> tuple[object, ...]:
+    """What a `Language` is made from, beyond what its base's key covers."""
+    return description.tokenizer, description.special_tokens, description.chat_templates, description.config
+
+
 class Language:
     """A tokenizer with its chat templates. Adapters that carry equal copies share one."""
 
@@ -48,9 +53,9 @@ class Language:
             description = (description if description.tokenizer else base.description)._replace(
                 chat_templates=templates
             )
-            if description[2:] == base.description[2:]:
+            if _content(description) == _content(base.description):
                 return base
-        key = cache.digest(description[2:], base and base.description.key)
+        key = cache.digest(_content(description), (base.description if base else description).key, base is None)
         return cls._known.get(key) or cls._known.setdefault(key, cls(description, base))
 
 

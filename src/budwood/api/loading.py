@@ -4,14 +4,17 @@ import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from budwood.api.adapters import Adapters
+from budwood.api.base import CHECKPOINT_FILES
 from budwood.api.devices import find_card
 from budwood.api.model import Model
 from budwood.api.runners import Hardware, load_base
+from budwood.checkpoints.files import unchanged
 from budwood.checkpoints.locate import Name, Source, locate
 from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
 from budwood.checkpoints.quantize import read_quantization
@@ -31,6 +34,7 @@ def load(
     *,
     quantize: str | None = None,
     base: Name | None = None,
+    same_base: Name | Sequence[Name] = (),
     revision: str | None = None,
     recipe: Name | None = None,
     device: str = "auto",
@@ -62,13 +66,16 @@ def load(
     base_recipe = recipe_in(base_source.folder) if source.is_adapter else main_recipe
     hardware = Hardware(card, threads or usable_cores(), kv_bytes)
     quantize = quantize or main_recipe.quantize or "auto"
-    loaded = load_base(base_source, base_recipe, quantize, hardware, trust_remote_code)
-    try:
+    same_names = _read_names(same_base)
+    if base and (named := LoraConfig(source, PEFT_ONLY).base_name):
+        same_names.append(named)
+    with ExitStack() as on_failure:
+        with unchanged(base_source, CHECKPOINT_FILES):
+            loaded = load_base(base_source, base_recipe, quantize, hardware, trust_remote_code, same_names)
+            on_failure.callback(loaded.runner.close)
         main = loaded.attach(source.name, source, main_recipe) if source.is_adapter else loaded.finetune
         adapters = Adapters(loaded, main, Path(adapter_dir).resolve() if adapter_dir else None, adapter_bytes, checks)
-    except BaseException:
-        loaded.runner.close()
-        raise
+        on_failure.pop_all()
     on_base = f" on {base_source.name}" * source.is_adapter
     details = f"{loaded.quantize}, {format_size(loaded.nbytes)}, {loaded.device}"
     log.info("Loaded %s%s in %.1f s: %s.", source.name, on_base, time.perf_counter() - started, details)
@@ -83,16 +90,23 @@ def load_with(model: Name, options: Mapping[str, Any], adapters: Mapping[str, Na
     return loaded
 
 
+def _read_names(same_base: Name | Sequence[Name]) -> list[str]:
+    names = same_base if isinstance(same_base, list | tuple) else [same_base]
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        raise LoadError("same_base takes a model's name, or a list of them.")
+    return [str(name) for name in names]
+
+
 def _find_base(adapter: Source, chosen: Name | None, remote_code: bool) -> Source:
     config = LoraConfig(adapter, PEFT_ONLY)
-    named = config["base_model_name_or_path"]
+    named = config.base_name
     if chosen:
         found = locate(chosen, remote_code=remote_code)
     elif not named:
         raise LoadError(f"{adapter.name} does not name its base. Give it with --base.")
     else:
         try:
-            found = locate(named, None if os.path.isdir(named) else config["revision"], remote_code=remote_code)
+            found = locate(named, None if os.path.isdir(named) else config.base_revision, remote_code=remote_code)
         except LoadError as error:
             raise LoadError(
                 f"Cannot get the base of {adapter.name}. {error} You can give a copy with --base."

@@ -1,15 +1,18 @@
 """Puts a base on a runner: our own decoder where it can, and transformers otherwise."""
 
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.api.base import Base
 from budwood.api.devices import CPU_KV_TOKENS, on_card, on_cpu
 from budwood.api.finetune import Finetune, Language, read_defaults
+from budwood.api.identity import Identity
 from budwood.backends.interface import PAGE_TOKENS
 from budwood.checkpoints.description import describe
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.quantize import QUANTIZATIONS
+from budwood.checkpoints.tensors import Tensors
 from budwood.decoder.architecture import Architecture
 from budwood.decoder.decoder import Decoder
 from budwood.decoder.weights import Checkpoint
@@ -30,7 +33,10 @@ class Hardware(NamedTuple):
     kv_bytes: int | None
 
 
-def load_base(source: Source, recipe: Recipe, quantize: str, hardware: Hardware, remote_code: bool) -> Base:
+def load_base(
+    source: Source, recipe: Recipe, quantize: str, hardware: Hardware, remote_code: bool, same_base: Sequence[str] = ()
+) -> Base:
+    """`same_base` are the names that the user has said are this model's."""
     description = describe(source, remote_code)
     if description.tokenizer is None:
         raise LoadError(f"{source.name} has no tokenizer. Save one into it with tokenizer.save_pretrained().")
@@ -50,12 +56,14 @@ def load_base(source: Source, recipe: Recipe, quantize: str, hardware: Hardware,
             from budwood.fallback.model import TorchModel
             from budwood.fallback.runner import TorchRunner
         log.warning("%s has %s, so it runs through transformers, which is the slower path.", source.name, lack)
-        model = TorchModel(source, quantize, hardware.card is not None, hardware.threads, remote_code)
+        tensors = Tensors(source)
+        model = TorchModel(tensors, quantize, hardware.card is not None, hardware.threads, remote_code)
         page_bytes, tokens = model.kv_bytes_per_token * PAGE_TOKENS, max(model.context, CPU_KV_TOKENS)
         pages = _page_count(page_bytes, model.context, tokens, available_memory(), hardware.kv_bytes)
         return Base(
             finetune(model.base), TorchRunner(model.context, pages * PAGE_TOKENS), model, model.digest, model.quantize,
             model.device_name, model.nbytes, model.sizes, model.kv_bytes_per_token, False, remote_code,
+            Identity(tensors, same_base),
         )  # fmt: skip
 
     weights, kinds = placed.weights, ("none", checkpoint.stored_kind) if checkpoint.stored_kind else QUANTIZATIONS[1:]
@@ -66,7 +74,7 @@ def load_base(source: Source, recipe: Recipe, quantize: str, hardware: Hardware,
         return Base(
             finetune(decoder.base), PagedRunner(decoder, pages), decoder, checkpoint.tensors.digest, weights.quantize,
             weights.backend.name, weights.nbytes, {kind: checkpoint.size(kind) for kind in kinds},
-            page_bytes // PAGE_TOKENS, True, remote_code,
+            page_bytes // PAGE_TOKENS, True, remote_code, Identity(checkpoint.tensors, same_base),
         )  # fmt: skip
     except BaseException:
         decoder.program.close()

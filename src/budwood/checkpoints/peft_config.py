@@ -33,6 +33,12 @@ INERT = {
     "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config", "merge_weights", "eva_config",
     "loftq_config", "corda_config", "astra_config", "lora_ga_config",
 }  # fmt: skip
+# What trainers note about a run. Each is named, since Unsloth has other fields that say how to read the tensors.
+TRAINERS_NOTES = {
+    "unsloth_training_method", "unsloth_load_in_4bit", "unsloth_fixed", "unsloth_version",
+    "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",  # ms-swift's
+}  # fmt: skip
+UNSLOTH_REVISION = "unsloth"  # older versions wrote this for every base, and no repository has it
 PEFT_ONLY = ("target_parameters",)  # applied where PEFT itself runs the adapter
 HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 MERGE = "Merge it into its base with PEFT's merge_and_unload(), and name the merged model."
@@ -45,6 +51,7 @@ WAYS_OUT = {
 class LoraConfig:
     def __init__(self, source: Source, left_to_peft: tuple[str, ...] = ()) -> None:
         self.name, stored = source.name, source.read_json("adapter_config.json")
+        self.stored = stored
         self._refuse_other_kinds(stored)
         self.applied = {
             key: default if stored.get(key) is None else stored[key] for key, (default, _) in APPLIED.items()
@@ -59,7 +66,7 @@ class LoraConfig:
                 " or merge it with merge_and_unload()."
             )
         for key, value in stored.items():
-            if value and key not in APPLIED and key not in INERT and key not in left_to_peft:
+            if value and key not in {*APPLIED, *INERT, *TRAINERS_NOTES, *left_to_peft}:
                 raise LoadError(f"{self.name} sets {key}, which budwood does not apply. {WAYS_OUT.get(key, MERGE)}")
 
     def _refuse_other_kinds(self, stored: dict[str, Any]) -> None:
@@ -79,6 +86,14 @@ class LoraConfig:
     def content(self) -> list[tuple[str, Any]]:
         """What identifies it. A field that a later release learns to apply changes this only where it is set."""
         return sorted((key, value) for key, value in self.applied.items() if value != APPLIED[key][0])
+
+    @property
+    def base_name(self) -> str | None:
+        return self["base_model_name_or_path"]
+
+    @property
+    def base_revision(self) -> str | None:
+        return None if self["revision"] == UNSLOTH_REVISION else self["revision"]
 
     def __getitem__(self, key: str) -> Any:
         return self.applied[key]

@@ -22,6 +22,7 @@ ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a H
 LOADING: Options = {
     "quantize": (str, "auto (the default), none, int8, nf4 or fp4.", "KIND"),
     "base": (str, "The adapter's base, in place of the one that it names.", "MODEL"),
+    "same_base": (list[str], "Adapters that name this base were trained on the one served. Repeatable.", "NAME"),
     "revision": (str, "MODEL's branch, tag or commit on the Hub.", "NAME"),
     "recipe": (str, "A built-in recipe or a file, in place of MODEL's budwood.toml.", "NAME|FILE"),
     "device": (str, "auto (the default), cpu or cuda.", "NAME"),

@@ -94,8 +94,8 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, quantize: str, backend: Backend) -> None:
         self.checkpoint, self.quantize, self.backend = checkpoint, quantize, backend
         self.architecture = shapes = checkpoint.architecture
-        layout = FORMAT_VERSION, backend.layout, shapes.linears, shapes.projections
-        self.key = cache.digest(checkpoint.tensors.digest, quantize, layout)
+        modules = shapes.linears, shapes.projections, shapes.embeddings, checkpoint.vectors, shapes.tied
+        self.key = cache.digest(checkpoint.tensors.digest, quantize, FORMAT_VERSION, GROUP, backend.layout, modules)
         self._prepared = cache.entry("weights", self.key, self._prepare)
         self.nbytes = sum(array.nbytes for array in self._prepared.values())
 
@@ -126,6 +126,11 @@ class Weights:
 
     def dense(self, module: str, exact: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
         """Slices of a matrix in float32: the values that the kernels use or, if `exact`, those stored."""
+        if not all(file.still_has_its_content() for file in self.checkpoint.tensors.files):
+            raise LoadError(
+                f"The weights of {self.checkpoint.name} were rewritten after it was loaded, and an adapter with DoRA"
+                " or saved embeddings needs those that are served. Put them back, or load the model again."
+            )
         matrix = self.checkpoint.matrices[module]
         wanted = "none" if exact else self.checkpoint.wanted(module, self.quantize)
         for start, end in row_slices(0, matrix.outputs, matrix.inputs):

@@ -1,10 +1,15 @@
 """A base and its adapters as transformers and PEFT load them, with every tensor accounted for."""
 
 import copy
+import json
 import math
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -14,6 +19,7 @@ import transformers
 from budwood import cache
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
+from budwood.checkpoints.pretrained import load_pretrained
 from budwood.checkpoints.tensors import Tensors
 from budwood.errors import LoadError, first_line
 from budwood.machine import available_memory, format_size
@@ -30,11 +36,25 @@ class TorchAdapter:
     nbytes: int = 0
 
 
+@contextmanager
+def _private_copy(config: LoraConfig, tensors: Tensors) -> Iterator[str]:
+    """A folder with the adapter as we read it. PEFT takes only a folder, and maps what it finds there."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="budwood-") as folder:
+            Path(folder, "adapter_config.json").write_text(json.dumps(config.stored))
+            for file in tensors.files:
+                with Path(folder, file.path.name).open("wb") as target:
+                    target.writelines(file.blocks())
+            yield folder
+    except OSError as error:
+        raise LoadError(f"Cannot copy {config.name} to a temporary folder: {error.strerror}. Set TMPDIR.") from error
+
+
 class TorchModel:
-    def __init__(self, source: Source, quantize: str, on_gpu: bool, threads: int, remote_code: bool) -> None:
+    def __init__(self, tensors: Tensors, quantize: str, on_gpu: bool, threads: int, remote_code: bool) -> None:
         torch.set_num_threads(threads)
-        transformers.logging.disable_progress_bar()
-        self._name, tensors = source.name, Tensors(source)
+        source = tensors.source
+        self._name = source.name
         self.digest, self.device_name = tensors.digest, f"transformers on the {'GPU' if on_gpu else 'CPU'}"
         self._choose(source, tensors, quantize, math.inf if on_gpu else available_memory())
         options: dict[str, Any] = {"dtype": "auto", "device_map": "auto"} if on_gpu else {"dtype": torch.float32}
@@ -47,9 +67,9 @@ class TorchModel:
                 bnb_4bit_compute_dtype=torch.float16 if on_gpu else torch.float32,
             )
         try:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                source.folder, trust_remote_code=remote_code, output_loading_info=True, **options
-            )
+            model, report = load_pretrained(transformers.AutoModelForCausalLM, tensors, remote_code, **options)
+        except LoadError:
+            raise
         except Exception as error:
             raise LoadError(
                 f"transformers cannot load {source.name} as a causal model: {first_line(error):.300}"
@@ -85,14 +105,15 @@ class TorchModel:
         config, tensors = LoraConfig(source, PEFT_ONLY), Tensors(source)
         nbytes = sum(tensors.floats(name).nbytes for name in tensors.stored_names)
         model, vocabulary = self._copy_base(tensors)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                peft_config = peft.PeftConfig.from_pretrained(source.folder)
+        with _private_copy(config, tensors) as folder, warnings.catch_warnings(action="ignore"):
+            try:
+                peft_config = peft.PeftConfig.from_pretrained(folder)
                 peft_config.inference_mode = True
                 adapted = peft.PeftModel(model, peft_config)
-                report = adapted.load_adapter(str(source.folder), "default")
-        except Exception as error:
-            raise LoadError(f"{source.name} does not fit {self._name}: {' '.join(str(error).split()):.300}") from error
+                report = adapted.load_adapter(folder, "default")
+            except Exception as error:
+                cause = " ".join(str(error).split())
+                raise LoadError(f"{source.name} does not fit {self._name}: {cause:.300}") from error
         if unused := [name for name in report.unexpected_keys if ".modules_to_save." not in name]:
             raise LoadError(f"{source.name} holds {unused[0]}, which matches nothing that it targets in {self._name}.")
         if report.missing_keys:

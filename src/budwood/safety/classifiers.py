@@ -6,6 +6,9 @@ from typing import Any
 import torch
 import transformers
 
+from budwood.checkpoints.locate import Source
+from budwood.checkpoints.pretrained import load_pretrained
+from budwood.checkpoints.tensors import Tensors
 from budwood.errors import LoadError
 from budwood.safety.checker import NoVerdictError, Verdict, by_threshold, pieces, worst
 
@@ -17,9 +20,13 @@ HARMLESS = ("safe", "ok", "neutral", "normal", "benign", "clean", "nothate", "no
 
 class _Local:
     def __init__(self, name: str, folder: Path, model_class: Any) -> None:
-        transformers.logging.disable_progress_bar()
         self.name, self._tokenizer = name, transformers.AutoTokenizer.from_pretrained(folder)
-        model, report = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        source = Source("Its model", folder)
+        if source.is_adapter:  # transformers finds the base itself
+            options = {"dtype": torch.float32, "output_loading_info": True, "disable_mmap": True}
+            model, report = model_class.from_pretrained(folder, **options)
+        else:
+            model, report = load_pretrained(model_class, Tensors(source), dtype=torch.float32)
         if report["missing_keys"]:  # transformers would fill them at random
             raise LoadError(f"Its model lacks the tensor {min(report['missing_keys'])}.")
         self._model = model.eval()
