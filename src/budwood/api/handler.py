@@ -1,4 +1,4 @@
-"""The whole of a `handler.py` for Inference Endpoints."""
+"""A handler for Inference Endpoints, in this process. The `handler.py` that `init` writes runs it in another."""
 
 import logging
 from collections.abc import Mapping

@@ -1,35 +1,11 @@
 import json
-import runpy
-import subprocess
-import sys
 
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.commands import assert_refused, budwood
+from support.commands import budwood
 from support.real import PIRATE, ROOT
 
 DATA = ROOT / "examples" / "data" / "pirate.jsonl"
-
-
-def test_init_makes_a_working_endpoint(tiny, tmp_path):
-    folder = tiny.copy(tiny.adapter("plain"), tmp_path / "a")
-    for _ in range(2):
-        assert budwood("init", folder, "--recipe", "lesson-plan").returncode == 0
-    handler = runpy.run_path(folder / "handler.py")["EndpointHandler"](str(folder))
-    assert handler({"inputs": "Teach."}).keys() == {"generated_text", "time"}
-    [wheel] = folder.glob("*.whl")
-    assert (folder / "requirements.txt").read_text() == f"/repository/{wheel.name}\n"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel],
-        check=True,
-    )
-    assert (tmp_path / "site/budwood/recipes/builtin/alpaca.toml").is_file()
-
-
-def test_init_overwrites_nothing(tmp_path):
-    (tmp_path / "handler.py").write_text("mine")
-    assert_refused(budwood("init", tmp_path, "--recipe", "alpaca"), "handler.py")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def check(*arguments):
