@@ -53,9 +53,12 @@ class Base:
         adapter = self.weights.load_adapter(source)
         self.identity.check(LoraConfig(source, PEFT_ONLY))
         language = Language.of(describe(source, self.remote_code, base.language.description), base.language)
-        codec = language.codec
-        for token in range(max(adapter.vocabulary, base.language.codec.size), codec.size):
-            if (text := codec.tokenizer.id_to_token(token)) != codec.special_tokens.get("pad_token"):
+        codec, base_codec = language.codec, base.language.codec
+        # A tokenizer's class may add a default token, for which the base has no embedding either.
+        spare = map(base_codec.tokenizer.id_to_token, range(base.adapter.vocabulary, base_codec.size))
+        never_embedded = {*spare, codec.special_tokens.get("pad_token")}
+        for token in range(max(adapter.vocabulary, base_codec.size), codec.size):
+            if (text := codec.tokenizer.id_to_token(token)) not in never_embedded:
                 raise LoadError(
                     f"The tokenizer of {source.name} adds {text!r}, but the adapter holds no embedding for it."
                     " Save it again with save_embedding_layers=True."
