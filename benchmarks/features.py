@@ -21,7 +21,7 @@ from benchmarks import fixtures, servers
 from benchmarks.limits import limits
 from benchmarks.profile import milliseconds
 from benchmarks.workloads import MANUAL, SAMPLED, STANDARD, Workload, in_process, measure, over_http, warm_up
-from budwood.engine.sampling import draw
+from budwood.engine.sampling import candidates, draw
 from budwood.settings import Settings
 
 SMALL, LARGE = fixtures.MODELS["360M"], fixtures.MODELS["1.7B"]
@@ -197,7 +197,7 @@ def lengths():
         )
         say("A shared 1,000-token start: first request, second", f"{1000 * first:.0f} ms, {1000 * second:.0f} ms")
     scores = np.random.default_rng(0).permutation(-1.1 * np.log(np.arange(1, 150_001, dtype=np.float32)))
-    spent = milliseconds(lambda: draw(scores, Settings(temperature=0.7, top_k=0, top_p=0.95), 1))
+    spent = milliseconds(lambda: draw(candidates(scores, Settings(temperature=0.7, top_k=0, top_p=0.95)), 1))
     say("A top-p draw from 150,000 Zipf-shaped scores", f"{spent:.2f} ms")
 
 

@@ -13,7 +13,7 @@ from benchmarks.workloads import SAMPLED
 from budwood.backends.cpu.pool import Pool
 from budwood.decoder.architecture import HEAD
 from budwood.decoder.decoder import Run
-from budwood.engine.sampling import draw
+from budwood.engine.sampling import candidates, draw
 from budwood.machine import usable_cores
 from budwood.settings import Settings
 
@@ -74,7 +74,7 @@ def profile(model, sequences, rows, context, adapters):
     scores = decoder.forward(adapted)[0][0].copy()
     times["adapters"] = time_part("matmul") - times["matmul"]
     native, whole = time_part(None), milliseconds(lambda: decoder.forward(adapted))
-    times["sampling"] = sequences * milliseconds(lambda: draw(scores, Settings(**SAMPLED), 1), 0.05)
+    times["sampling"] = sequences * milliseconds(lambda: draw(candidates(scores, Settings(**SAMPLED)), 1), 0.05)
     times |= {"Python": whole - native, "step": whole + times["sampling"]}
 
     bandwidth, peak = limits()

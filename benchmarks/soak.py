@@ -1,4 +1,7 @@
-"""Many clients on loopback, with hang-ups, bad requests and adapter swaps. Exits with 1 on any fault."""
+"""Many clients on loopback, with hang-ups, bad requests, adapter swaps and requests at the limits.
+
+Exits with 1 on any fault.
+"""
 
 import argparse
 import json
@@ -10,7 +13,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks import servers
+from benchmarks import extremes, servers
 from benchmarks.servers import request
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -86,12 +89,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--extremes", type=int, default=8, help="rounds of requests at the limits, in each fifth")
     parser.add_argument("options", nargs="*", help="after `--`, more options for `budwood serve`")
     given, adapters, reports = parser.parse_args(), [EXAMPLES / "pirate", EXAMPLES / "triage"], []
     options = "--admin-key", "soak", "--kv-memory", "100MB", "--max-queue", 192, *given.options
     with servers.budwood(adapters[0], *options) as server:
-        for _ in range(5):
+        for part in range(5):
             report = soak(server.port, "soak", adapters, given.clients, given.minutes * 12)
+            at_limits = extremes.run(server.port, seed=part, rounds=given.extremes)
+            report |= at_limits | {"faults": report["faults"] + at_limits["faults"]}
             reports.append(report | {"resident_mb": servers.memory(server.pid, "VmRSS") // 10**6})
             print(json.dumps(reports[-1]), flush=True)
     grew = reports[-1]["resident_mb"] > 1.05 * reports[1]["resident_mb"]

@@ -1,22 +1,25 @@
 """An engine and server for fine-tuned language models."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, UnknownAdapterError, UnsafeError
 
 if TYPE_CHECKING:
-    from budwood.api import Completion, EndpointHandler, Model, Piece, Result, Stream, Verdict, load
+    from budwood.api import Completion, Model, Piece, Result, Stream, Verdict
+    from budwood.api.loading import load
+    from budwood.endpoints.handler import EndpointHandler
 
 __version__ = "0.1.0"
 __all__ = [
     "BudwoodError", "Completion", "EndpointHandler", "EngineError", "LoadError", "Model", "Piece", "RequestError",
     "Result", "Stream", "UnknownAdapterError", "UnsafeError", "Verdict", "load",
 ]  # fmt: skip
+_OUTSIDE_THE_FACADE = {"load": "budwood.api.loading", "EndpointHandler": "budwood.endpoints.handler"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """The engine is imported on first use, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'budwood' has no attribute {name!r}")
-    return getattr(import_module("budwood.api"), name)
+    return getattr(import_module(_OUTSIDE_THE_FACADE.get(name, "budwood.api")), name)

@@ -28,8 +28,10 @@ def model_name() -> str | None:
     return variable and _read(variable, TEXT) + (f"@{revision}" if revision else "")
 
 
-def api_key() -> str | None:
-    return _read("BUDWOOD_API_KEY", TEXT)
+def api_keys() -> list[str]:
+    """BUDWOOD_API_KEY is one key, which may hold spaces. BUDWOOD_API_KEYS has spaces between its keys."""
+    one = os.environ.get("BUDWOOD_API_KEY")
+    return [*([one] if one else []), *os.environ.get("BUDWOOD_API_KEYS", "").split()]
 
 
 def load_options() -> dict[str, Any]:

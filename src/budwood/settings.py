@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -11,10 +10,20 @@ from typing import Any, NamedTuple
 from budwood.errors import RequestError, suggestion
 
 MAX_SEQUENCES = 128
+MAX_QUEUE = 512  # sequences that a server takes on, by default
 MAX_STRINGS, MAX_STRING_LENGTH = 1024, 1024  # of bans, stops and choices
 MAX_IDS = 65536  # in bad_words_ids or logit_bias
-ADDITIVE = ("bad_words", "bad_words_ids", "stop", "stop_after")  # a request adds to these, and cannot lift them
+BANS = ("bad_words", "bad_words_ids", "suppress_tokens")
+ADDITIVE = (*BANS, "stop", "stop_after")  # a request adds to these, and cannot lift them
 GRAMMARS = ("json_schema", "regex", "choice")
+# transformers' settings that change the text and that we lack, each with the value at which it does nothing.
+UNSUPPORTED: dict[str, Any] = {
+    "forced_bos_token_id": None, "forced_eos_token_id": None, "begin_suppress_tokens": [], "sequence_bias": [],
+    "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "exponential_decay_length_penalty": None, "guidance_scale": 1,
+    "penalty_alpha": 0, "dola_layers": None, "num_beam_groups": 1, "diversity_penalty": 0, "force_words_ids": [],
+    "watermarking_config": None, "token_healing": False, "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0, "renormalize_logits": False,
+}  # fmt: skip
 
 
 class Rule(NamedTuple):
@@ -83,6 +92,7 @@ def _schema(value: Any) -> dict[str, Any]:
 COUNT, POSITIVE = _number(0, whole=True), _number(1, whole=True)
 SHARE, SEQUENCES = _number(0, 1), _number(1, MAX_SEQUENCES, whole=True)
 SWITCH = Rule("true or false", _switch)
+TOKEN_IDS = Rule(f"at most {MAX_IDS} token ids", _ids)
 STRINGS = Rule(f"at most {MAX_STRINGS} strings of 1 to {MAX_STRING_LENGTH} characters", _strings)
 
 
@@ -93,6 +103,7 @@ def _setting(default: Any, rule: Rule, meaning: str) -> Any:
 @dataclass(frozen=True)
 class Settings:
     max_new_tokens: int = _setting(2048, COUNT, "The most tokens to generate.")
+    max_length: int | None = _setting(None, POSITIVE, "The same, counting the prompt. max_new_tokens wins over it.")
     min_new_tokens: int | None = _setting(None, COUNT, "No end token before this many new tokens.")
     min_length: int = _setting(0, COUNT, "The same, counting the prompt.")
     max_time: float | None = _setting(None, _number(0), "Stop after this many seconds.")
@@ -121,11 +132,13 @@ class Settings:
     bad_words_ids: tuple[tuple[int, ...], ...] = _setting(
         (), Rule(f"lists of token ids, none empty, with at most {MAX_IDS} ids", _id_lists), "Never write these ids."
     )
+    suppress_tokens: tuple[int, ...] = _setting((), TOKEN_IDS, "Never write these tokens, even end tokens.")
     logit_bias: Mapping[int, float] | None = _setting(
         None, Rule(f"a map from at most {MAX_IDS} token ids to -100 to 100", _biases), "Added to these tokens' logits."
     )
-    eos_token_id: tuple[int, ...] = _setting((), Rule("token ids", _ids), "More tokens that end the text.")
+    eos_token_id: tuple[int, ...] = _setting((), TOKEN_IDS, "More tokens that end the text.")
     ignore_eos: bool = _setting(False, SWITCH, "Go on past end tokens.")
+    skip_special_tokens: bool = _setting(True, SWITCH, "Leave control tokens out of the text.")
     truncate: int | None = _setting(None, POSITIVE, "Keep this many of the prompt's last tokens.")
     json_schema: dict[str, Any] | None = _setting(None, Rule("a JSON schema", _schema), "Write JSON of this schema.")
     regex: str | None = _setting(
@@ -148,6 +161,17 @@ def read_value(name: str, value: Any, rule: Rule) -> Any:
     raise RequestError(f"{name} must be {rule.needs}, not {value!a:.60}.", name)
 
 
+def read_switch(given: Mapping[str, Any], name: str) -> bool | None:
+    return None if given.get(name) is None else read_value(name, given[name], SWITCH)
+
+
+def refuse_unsupported(given: Mapping[str, Any], neutral_values: Mapping[str, Any]) -> None:
+    """`neutral_values` names what we lack, each with the value at which it does nothing."""
+    for name, neutral in neutral_values.items():
+        if given.get(name) is not None and given[name] != neutral:
+            raise RequestError(f"{name} is not supported.", name)
+
+
 def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """Checked values. None counts as not given."""
     for name in given.keys() - RULES.keys():
@@ -160,7 +184,7 @@ def combine(
 ) -> Settings:
     """Each argument is from `read_settings`. The later wins, up to the limits."""
     layers = checkpoint, recipe, request
-    values = {"seed": secrets.randbits(63), **checkpoint, **recipe, **request}
+    values = {**checkpoint, **recipe, **request}
     for name in (*ADDITIVE, "eos_token_id"):
         values[name] = tuple(item for layer in layers for item in layer.get(name, ()))
     for name, most in limits.items():

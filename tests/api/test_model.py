@@ -1,6 +1,8 @@
 import asyncio
 import gc
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -154,3 +156,43 @@ def test_an_adapter_folder(tiny, model, tmp_path):
         for name in ("a", "link", "../outside", str(outside), "b/../b", "..", ".", "", "b\0", "x" * 5000, "owner/repo"):
             with pytest.raises(budwood.UnknownAdapterError, match="b, c, late"):
                 text(name)
+
+
+def test_max_length_counts_the_prompt_and_gives_way_to_max_new_tokens(model):
+    lengths = [
+        len(model.generate([1, 9], ignore_eos=True, max_length=7, **more).token_ids)
+        for more in ({}, {"max_new_tokens": 8})
+    ]
+    assert lengths == [5, 8]
+    with pytest.raises(budwood.RequestError, match="max_length is 2"):
+        model.generate([1, 9], max_length=2)
+
+
+def test_each_of_many_inputs_gets_its_own_seed(model):
+    assert len({result.text for result in model.generate_many(["a"] * 4, temperature=1, **SHORT)}) == 4
+
+
+FORKS = """
+import os, sys, budwood
+model = budwood.load(sys.argv[1])
+expected = model.generate("a", max_new_tokens=3).text
+streams = [model.stream("a", max_new_tokens=900, num_beams=30, ignore_eos=True) for _ in range(2)]
+if not os.fork():
+    for use in (lambda: model.generate("a"), lambda: model.logits([1]), streams[0].result, lambda: next(streams[1])):
+        try:
+            use()
+        except budwood.EngineError as error:
+            print(error)
+    model.close()
+    print(budwood.load(sys.argv[1]).generate("a", max_new_tokens=3).text == expected)
+    sys.exit()
+os.wait()
+print(model.generate("a", max_new_tokens=3).text == expected)
+"""
+
+
+def test_a_forked_child_is_told_to_load_its_own(tiny):
+    done = subprocess.run([sys.executable, "-c", FORKS, tiny.base()], capture_output=True, text=True, timeout=120)
+    *errors, in_child, in_parent = done.stdout.splitlines()
+    assert (len(errors), in_child, in_parent) == (4, "True", "True"), done.stderr
+    assert all("before the process forked" in error for error in errors)

@@ -10,6 +10,7 @@ from support.tiny import END_OF_TURN, EOS
 from transformers import generation as hf
 
 import budwood
+from budwood.engine.penalties import Penalties
 from budwood.engine.sampling import candidates, draw, random_bits, ranked_ids
 from budwood.settings import Settings
 
@@ -46,7 +47,7 @@ def test_draws_follow_the_probabilities():
     shares = np.array([0.5, 0.0, 0.3, 0.2])
     with np.errstate(divide="ignore"):
         scores = np.log(shares).astype(np.float32)
-    tokens = [draw(scores, Settings(top_k=0), random_bits(1, 0, position))[0] for position in range(20000)]
+    tokens = [draw(candidates(scores, Settings(top_k=0)), random_bits(1, 0, position)) for position in range(20000)]
     np.testing.assert_allclose(np.bincount(tokens) / len(tokens), shares, atol=0.01)
     assert 1 not in tokens
 
@@ -77,11 +78,19 @@ def test_ties_at_the_last_place_survive_top_k():
     ],
     ids=str,
 )
-@pytest.mark.parametrize("ends", [[], list(range(100, 160))], ids=["rare ends", "frequent ends"])
+@pytest.mark.parametrize("ends", [[], list(range(100, 160)), list(range(90, 700))], ids=len)
 def test_same_tokens_as_generate(model, reference, options, ends):
     options = options | {"max_new_tokens": 24, "eos_token_id": [EOS, END_OF_TURN, *ends]}
     ours = [sequence.token_ids for sequence in model.generate(PROMPT, adapter="one", **options).sequences]
     assert ours == oracle.generate(reference, PROMPT, **options)
+
+
+@given(history=st.lists(st.integers(0, 2), min_size=1, max_size=40), size=st.integers(1, 12))
+def test_repeated_runs_of_any_length(history, size):
+    scores = np.zeros(3, np.float32)
+    Penalties(Settings(no_repeat_ngram_size=size), frozenset()).apply(scores, history, 1)
+    expected = hf.NoRepeatNGramLogitsProcessor(size)(torch.tensor([history]), torch.zeros(1, 3))
+    assert scores.tolist() == expected[0].tolist()
 
 
 def test_bad_words_ids_count_the_prompt(model, reference):

@@ -17,8 +17,8 @@ def plain():
 @pytest.fixture
 def eager(pirate, monkeypatch):
     """Rows count as free, so that how much is drafted does not depend on this machine's timing."""
-    monkeypatch.setattr(pirate.engine.speculation, "time_step", lambda *_: None)
-    monkeypatch.setattr(pirate.engine.speculation, "bar", 0.02)
+    monkeypatch.setattr(pirate.engine.speculation.costs, "time_step", lambda *_, **__: None)
+    monkeypatch.setattr(pirate.engine.speculation.costs, "break_even_chance", 0.02)
     return pirate
 
 

@@ -13,8 +13,8 @@ from support.commands import budwood as run
 from support.real import PIRATE, TRIAGE, chat
 
 import budwood
+from budwood.server.access import Access
 from budwood.server.app import make_app
-from budwood.server.guard import Access
 
 MARKUP = '<img src="/leak"> ![a](/leak) <b>bold</b> <script>document.title = "ran"</script>'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
@@ -79,7 +79,7 @@ def test_stop_cancels(browser, tiny, tmp_path):
         budwood.load(tiny.base(), recipe=recipe) as model,
         serving(model, app=make_app(model, Access(), 9, True)) as server,
     ):
-        model.engine.runner.reserve = lambda *_: time.sleep(0.01)  # never any room, so the request waits for ever
+        model.engine.scheduler.admit = lambda: time.sleep(0.01)  # never any room, so the request waits for ever
         page = visit(browser, server)
         page.get_by_role("tab", name="Raw completion").click()
         page.get_by_label("Raw prompt").fill("Once")
@@ -103,7 +103,7 @@ def test_form_markup_safety_and_password(browser, tiny, tmp_path):
     prompt = '[prompt]\ntemplate = "Q: {{ question }}"\nmessages = {user = "question"}'
     (recipe := tmp_path / "r.toml").write_text(f"version = 1\n{prompt}\n[generation]\nchoice = ['{MARKUP}']")
     model = budwood.load(tiny.adapter("plain"), recipe=recipe, safety=Fussy())
-    with model, serving(model, app=make_app(model, Access("key"), 9, True)) as server:
+    with model, serving(model, app=make_app(model, Access(("key",)), 9, True)) as server:
         login = {"Authorization": "Basic " + base64.b64encode(b"me:key").decode()}
         assert [server.call(path).status for path in ("/playground/", "/playground/config")] == [401, 401]
         assert (

@@ -120,6 +120,15 @@ class TestLessonPlan:
         with serving(call.model) as server:
             assert int(server.call("/", {"inputs": {"input": PROSE}}).headers["x-budwood-trimmed-tokens"]) > 1000
 
+    def test_extra_fields_and_max_length_are_taken_as_the_script_took_them(self, call):
+        plain = {"inputs": self.FIELDS, "parameters": {"seed": 1}}
+        more = {"inputs": self.FIELDS | {"grade": 4, "instructions": ""}, "parameters": {"seed": 1, "max_length": 20}}
+        assert call(more)["generated_text"] == call(plain)["generated_text"]
+        with serving(call.model) as server:
+            assert server.call("/", more).json["generated_text"] == call(plain)["generated_text"]
+        with pytest.raises(budwood.RequestError, match="Did you mean 'instruction'"):
+            call({"inputs": {"instuction": "Teach."}})
+
     def test_a_plain_string(self, call):
         assert call({"inputs": "Teach."})["generated_text"].startswith(LESSON.format(instruction="Teach.", input=""))
 
@@ -219,7 +228,7 @@ class TestGroundedQa:
         assert model.prepare("Hi").prompt.text == f"[{QA}\n\nHi]"
 
     def test_an_empty_path_is_the_hosts_folder(self, tiny, monkeypatch):
-        monkeypatch.setattr("budwood.api.handler.HOSTED_FOLDER", str(tiny.base()))
+        monkeypatch.setattr("budwood.endpoints.handler.HOSTED_FOLDER", str(tiny.base()))
         assert budwood.EndpointHandler("", recipe="grounded-qa").model.name == str(tiny.base())
 
 

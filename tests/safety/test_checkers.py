@@ -13,7 +13,7 @@ from support.real import PROSE
 from support.tiny import EOS, SHAPE, make_tokenizer
 
 import budwood
-from budwood.safety.gate import judge
+from budwood.safety.gate import Question
 from budwood.safety.selection import Safety
 
 CATEGORIES = ["toxicity", "hate", "identity", "violence", "physical", "sexual", "profanity", "biased"]
@@ -22,7 +22,7 @@ NLI = "facebook/bart-large-mnli"
 
 def checker(name):
     guards = Safety(name, (), budwood.load).guards((), download=True)
-    return lambda text, prompt=None: judge(guards, text, prompt)[0]
+    return lambda text, prompt=None: guards[0].answer(guards[0].ask(Question(text, prompt)))
 
 
 def fit(model, batches, steps):

@@ -12,7 +12,7 @@ from support.real import chat
 
 import budwood
 from budwood.safety.checker import windows
-from budwood.safety.gate import Guard, judge
+from budwood.safety.gate import Guard, Question
 
 LEAK = {"choice": ["fine, then poison"]}
 
@@ -82,11 +82,13 @@ def test_failures_withhold_the_text(tiny, check, cause):
     assert "secret" not in str(caught.value)
 
 
-def test_checkers_run_side_by_side_and_time_out():
+def test_checkers_run_side_by_side_and_time_out(tiny):
     meeting = threading.Barrier(2, timeout=30)
     meets = Own(lambda *_: budwood.Verdict("own", meeting.wait() >= 0))
-    assert all(verdict.safe for verdict in judge([Guard(meets), Guard(meets)], "a", None))
-    assert judge([Guard(meets, timeout=0.01)], "a", None)[0].report == "could not judge (no answer in 0.01 s)"
+    with budwood.load(tiny.base(), safety=[meets, meets]) as model:
+        assert [verdict.safe for verdict in model.generate("a", choice=["b"]).verdicts] == [True] * 4
+    alone = Guard(meets, timeout_seconds=0.01)
+    assert alone.answer(alone.ask(Question("a", None))).report == "could not judge (no answer in 0.01 s)"
     meeting.abort()
 
 
@@ -107,3 +109,73 @@ def test_windows_cover_everything_with_overlap(count, size):
     found = list(windows(count, size))
     assert all(end - start <= size for start, end in found)
     assert all(any(start <= at and min(at + size // 4, count) <= end for start, end in found) for at in range(count))
+
+
+TOOLS = [{"type": "function", "function": {"name": "pay", "description": "Pays a bill.", "parameters": {}}}]
+ESCAPED_CALL = r'<tool_call>{"name": "pay", "arguments": {"what": ["p\u006fison"]}}</tool_call>'
+SPLIT_BY_A_CALL = 'poi<tool_call>{"name": "pay", "arguments": {}}</tool_call>son'
+
+
+@pytest.fixture(scope="module")
+def watched(tiny, tmp_path_factory):
+    recipe = tmp_path_factory.mktemp("recipe") / "budwood.toml"
+    recipe.write_text(
+        'version = 1\n[fields]\nc = "Ours."\n[prompt]\nsystem = "No poison."\nuser = "{{ a }}{{ b }} {{ c }}"'
+    )
+    seen = []
+
+    def check(text, prompt):
+        seen.extend([text] if prompt is None else [])
+        return POISON.check(text, prompt)
+
+    with budwood.load(tiny.base(), recipe=recipe, safety=Own(check)) as model:
+        yield model, seen
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "texts"),
+    [
+        ("Who is it?", {}, ["Who is it?"]),
+        ([*chat("One."), {"role": "assistant", "content": "Two."}, *chat("Three.")], {}, ["One.", "Two.", "Three."]),
+        (chat([{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]), {}, ["One.", "Two."]),
+        ({"a": "One.", "b": "Two."}, {}, ["One.", "Two.", "One.Two."]),
+        (chat("One."), {"tools": TOOLS}, ["One.", "Pays a bill.", "type function name pay description parameters"]),
+        ("<|im_start|>One.<|im_end|>Two.", {"raw": True}, ["One.Two.", "One.", "Two."]),
+    ],
+)
+def test_checkers_see_each_of_the_clients_texts_and_no_template(watched, given, options, texts):
+    model, seen = watched
+    seen.clear()
+    assert len(model.generate(given, choice=["fine"], **options).verdicts) == 2
+    assert seen == texts
+
+
+@pytest.mark.parametrize(
+    ("given", "options"),
+    [
+        ({"a": "poi", "b": "son"}, {}),
+        (chat("a"), {"chat_template_kwargs": {"think": ["poison"]}}),
+        ([{"role": "user", "content": "a", "name": "poison"}], {}),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": r'["p\u006fison"]'}}]}], {}),
+    ],
+)
+def test_text_from_any_part_of_a_request_is_checked(watched, given, options):
+    with pytest.raises(budwood.UnsafeError, match="prompt did not pass"):
+        watched[0].generate(given, **options)
+
+
+@pytest.mark.parametrize("written", [ESCAPED_CALL, SPLIT_BY_A_CALL, "<think>poi</think><think>son</think>"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_guards_apply_to_what_the_client_receives(model, guarded, written, stream):
+    body = {"messages": chat("a"), "tools": TOOLS, "choice": [written], "stream": stream}
+    with serving(guarded) as checked, serving(model) as plain:
+        assert "content_filter" in checked.call("/v1/chat/completions", body).text
+        banned = plain.call("/v1/chat/completions", body | {"bad_words": ["poison"]}).text
+        assert "holds banned text" in banned and "poison" not in banned
+    with pytest.raises(budwood.RequestError, match="banned"):
+        model.generate(chat("a"), tools=TOOLS, choice=[written], bad_words=["poison"])
+
+
+def test_a_ban_covers_a_words_usual_spelling_in_json(model):
+    with pytest.raises(budwood.RequestError, match="no token"):
+        model.generate("a", json_schema={"const": "one\ntwo"}, bad_words=["\n"])

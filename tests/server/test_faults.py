@@ -105,13 +105,13 @@ def test_overload_and_hang_ups(model, stream):
         before = model.engine.steps
         with paused(model):
             connections = [server.send(PATH, LONG | {"stream": stream}) for _ in range(2)]
-            wait_until(lambda: sum(len(exchange.streams) for exchange in server.app.state.service.exchanges) == 2)
+            wait_until(lambda: sum(len(seat.streams) for seat in server.app.state.service.capacity.seats) == 2)
             refused = server.call(PATH, SHORT)
             assert (refused.status, refused.headers["retry-after"]) == (429, "1")
             assert server.call("/generate", {"inputs": "a"}).json["error_type"] == "overloaded"
             for connection in connections:
                 connection.close()
-            wait_until(lambda: not server.app.state.service.exchanges)
+            wait_until(lambda: not server.app.state.service.capacity.seats)
         assert server.call(PATH, SHORT).status == 200
         assert model.engine.steps - before <= 4 and server.metric("kv_pages_in_use") == 0
 
@@ -151,7 +151,7 @@ def test_loading_and_unloading(tiny, model, server):
 
 
 def test_api_key(model):
-    with serving(model, api_key="key", admin_key="admin") as server:
+    with serving(model, api_keys=("key",), admin_key="admin") as server:
         statuses = [
             server.call(PATH, SHORT, Authorization=value).status
             for value in ("", "Bearer ke", "Bearer é", "Bearer key")

@@ -3,7 +3,10 @@ import json
 import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
+from support.commands import serving
 from support.real import chat
+
+import budwood
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +83,49 @@ def test_other_routes(server):
     assert server.call("/invocations", {"messages": chat("a"), "max_tokens": 1}).json["object"] == "chat.completion"
     schema = server.call("/openapi.json").json["paths"]["/generate"]["post"]["requestBody"]
     assert "typical_p" in schema["content"]["application/json"]["schema"]["properties"]["parameters"]["properties"]
+
+
+@pytest.fixture(scope="module")
+def sampler(tiny, tmp_path_factory):
+    """Its generation_config.json samples, and so does the recipe of its adapter `told`."""
+    folder = tiny.copy(tiny.base(), tmp_path_factory.mktemp("sampler") / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 2, "top_p": 0.99}')
+    with budwood.load(folder) as model, serving(model) as running:
+        model.add_adapter("told", tiny.adapter("plain"), recipe="task-list")
+        model.add_adapter("greedy", tiny.adapter("plain"), recipe="grounded-qa")
+        yield running
+
+
+def samples(server, path, parameters):
+    def reply(seed):
+        body = {"inputs": "The", "parameters": {"max_new_tokens": 12, "ignore_eos": True, "seed": seed} | parameters}
+        return server.call(path, body).text
+
+    return reply(1) != reply(2)
+
+
+@pytest.mark.parametrize("path", ["/generate", "/", "/generate_stream", "/invocations"])
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        ({}, False),
+        ({"do_sample": False, "temperature": 0.5}, False),
+        ({"top_p": 1, "typical_p": 1, "top_k": 0, "temperature": None}, False),
+        ({"top_p": 0.9, "temperature": 0}, False),
+        ({"do_sample": True}, True),
+        ({"temperature": 0.9}, True),
+        ({"top_p": 0.9}, True),
+        ({"top_k": 9}, True),
+        ({"typical_p": 0.9}, True),
+    ],
+    ids=str,
+)
+def test_the_request_decides_whether_to_sample(server, sampler, path, parameters, expected):
+    assert samples(server, path, parameters) == samples(sampler, path, parameters) == expected
+
+
+def test_a_recipe_decides_too_and_openais_routes_keep_the_models_default(sampler):
+    assert samples(sampler, "/", {"adapter_id": "told"})
+    assert not samples(sampler, "/", {"adapter_id": "greedy", "top_p": 0.9})
+    texts = [sampler.call("/v1/completions", {"prompt": "a", "max_tokens": 9, "seed": seed}).json for seed in (1, 2)]
+    assert texts[0]["choices"] != texts[1]["choices"]

@@ -11,8 +11,8 @@ from http.client import HTTPConnection
 from typing import NamedTuple
 
 from budwood.server import running
+from budwood.server.access import Access
 from budwood.server.app import make_app
-from budwood.server.guard import Access
 
 
 def command(*arguments):

@@ -7,9 +7,9 @@ from functools import cache
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from support.real import PROSE
+from support.real import PROSE, SMOL
 
 VOCABULARY = 700
 CONTROLS = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"]
@@ -110,6 +110,12 @@ class Workshop:
             config = AutoConfig.for_model(name.partition("/")[0], **SHAPE | BASES[name] | changes)
             randomise(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
             make_tokenizer(style).save_pretrained(folder)
+        return folder
+
+    def real_sized(self):
+        """A tiny Llama with a real tokenizer and context, on which costs grow as they really do."""
+        folder = self.base(vocab_size=49152, max_position_embeddings=8192)
+        AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
         return folder
 
     def adapter(self, kind, base="llama"):

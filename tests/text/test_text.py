@@ -12,9 +12,11 @@ from support.tiny import BOS, CONTROLS, END_OF_TURN, EOS, make_tokenizer
 from transformers import AutoTokenizer
 
 import budwood
+from budwood.engine.jobs import Rules
+from budwood.engine.tasks import Event
 from budwood.text.chat import ChatFormat
 from budwood.text.reply import ReplyParser
-from budwood.text.tools import read_tools
+from budwood.text.tools import ToolCall, read_tools
 from budwood.text.transcript import Transcript
 
 TYPED = st.lists(st.sampled_from([*CONTROLS, "<|im_", "end|>", "<", " ", "a", "\n", "é", "{{ 7*7 }}"]), min_size=1).map(
@@ -58,7 +60,7 @@ def test_control_tokens_on_a_real_tokenizer(pirate):
 @given(first=TYPED, second=TYPED)
 def test_two_fields_cannot_spell_a_control_token_together(styled, first, second):
     literal = styled.adapters.main.language.literal
-    ids = literal.encode(literal.protect(first.upper()).strip().lower() + literal.protect(second), False)
+    ids = literal.encode(literal.protect(first.upper()).strip().lower() + literal.protect(second))
     assert min(ids, default=9) >= len(CONTROLS)
 
 
@@ -92,20 +94,23 @@ def test_every_end_token_stops(styled):
 def test_pieces_are_whole_characters_and_keep_the_leading_space(styled, text):
     ids = styled.codec.encode(f"x {text}")[len(styled.codec.encode("x")) :]
     transcript = Transcript(styled.codec)
-    assert "".join(map(transcript.add, ids)) + transcript.finish() == f" {text}"
+    assert "".join(transcript.add(Event(0, token)) for token in ids) == f" {text}"
 
 
 @given(
     text=st.text("ab é", max_size=20), stops=st.lists(st.text("ab é", min_size=1, max_size=3), min_size=1, max_size=3)
 )
 def test_no_part_of_a_stop_leaks(styled, text, stops):
-    transcript, shown, whole = Transcript(styled.codec, stops), "", b""
-    for token in styled.codec.encode(f"x{text}"):
-        shown, whole = shown + transcript.add(token), whole + styled.codec.token_bytes(token)
-        if transcript.stopped:
+    ids = styled.codec.encode(f"x{text}")
+    rules = Rules(styled.prepare("a", stop=stops, max_new_tokens=len(ids)).task)
+    transcript, shown, whole = Transcript(styled.codec), "", b""
+    for token in ids:
+        event = rules.advance(0, token, None)
+        shown, whole = shown + transcript.add(event), whole + styled.codec.token_bytes(token)
+        if event.ended_by:
             break
-    assert shown + transcript.finish() == re.split("|".join(stops), whole.decode(errors="ignore"))[0]
-    assert transcript.stopped == any(stop in whole.decode(errors="ignore") for stop in stops)
+    assert shown == re.split("|".join(stops), whole.decode(errors="ignore"))[0]
+    assert (event.ended_by == "stop") == any(stop in whole.decode(errors="ignore") for stop in stops)
 
 
 def test_stop_and_stop_after(styled):
@@ -119,7 +124,11 @@ def test_stop_and_stop_after(styled):
 @given(seed=st.integers(0, 999), words=st.lists(st.text("the é", min_size=2, max_size=4), min_size=1, max_size=4))
 def test_bans_hold_for_every_spelling(styled, seed, words):
     allowed = set("the é".encode())
-    bias = {token: 30 for token, data in enumerate(styled.codec.all_bytes) if data and set(data) <= allowed}
+    bias = {
+        token: 30
+        for token, data in enumerate(map(styled.codec.token_bytes, range(700)))
+        if data and set(data) <= allowed
+    }
     result = styled.generate(
         "x" + words[0][:-1], bad_words=words, logit_bias=bias, temperature=3, seed=seed, max_new_tokens=60
     )
@@ -136,7 +145,7 @@ def test_checking_the_best_tokens_equals_masking_all(styled, seed, top_k, regex)
     options["logit_bias"] = {EOS: 2, END_OF_TURN: 2, BOS: 2}
     quick = styled.generate("a", **options).token_ids
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("budwood.text.grammar.FEW", 0)
+        patch.setattr("budwood.text.grammar.MOST_ASKED_ONE_BY_ONE", 0)
         assert styled.generate("a", **options).token_ids == quick
 
 
@@ -196,7 +205,8 @@ REPLIES = {
 def test_replies_split_the_same_in_any_pieces(text, size):
     parser, parts = ReplyParser("", read_tools([{"function": {"name": "f"}}], None)), []
     for start in range(0, len(text), size):
-        for kind, value in parser.add(text[start : start + size], last=start + size >= len(text)):
+        for part in parser.add(text[start : start + size], last=start + size >= len(text)):
+            kind, value = ("call", part) if isinstance(part, ToolCall) else part
             joins = parts and kind == parts[-1][0] != "call"
             parts.append((kind, parts.pop()[1] + value if joins else value))
     assert parts == REPLIES[text]

@@ -1,10 +1,14 @@
-"""The only way in: every protocol and command is a translation onto `Model`."""
+"""The facade. Every protocol, page and command is a translation onto `Model`, and uses only these names."""
 
-from budwood.api.handler import EndpointHandler
-from budwood.api.loading import load
-from budwood.api.model import Model
-from budwood.api.results import Completion, Piece, Result
+from budwood.api.finetune import Finetune
+from budwood.api.model import IN_FLIGHT, Model
+from budwood.api.request import Request, divided
+from budwood.api.results import Completion, Piece, Result, Score
 from budwood.api.stream import Stream
 from budwood.safety.checker import Verdict
+from budwood.text.tools import ToolCall
 
-__all__ = ["Completion", "EndpointHandler", "Model", "Piece", "Result", "Stream", "Verdict", "load"]
+__all__ = [
+    "IN_FLIGHT", "Completion", "Finetune", "Model", "Piece", "Request", "Result", "Score", "Stream", "ToolCall",
+    "Verdict", "divided",
+]  # fmt: skip

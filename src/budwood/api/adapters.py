@@ -13,6 +13,7 @@ from budwood.api.finetune import Finetune
 from budwood.checkpoints.files import State, states
 from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError, RequestError, UnknownAdapterError, suggestion
+from budwood.recipes.recipe import Recipe
 from budwood.safety.selection import Safety
 
 log = logging.getLogger("budwood")
@@ -30,7 +31,11 @@ class Loaded(NamedTuple):
 class Adapters:
     """A request keeps the `Finetune` that it started with, so replacing or evicting one disturbs nothing."""
 
-    def __init__(self, base: Base, main: Finetune, folder: Path | None, memory: int, safety: Safety) -> None:
+    def __init__(
+        self, base: Base, main: Finetune, folder: Path | None, memory: int, safety: Safety, operator: Recipe
+    ) -> None:
+        """The bans and limits of the `operator`'s recipe hold under every name."""
+        self._operator = operator
         self._base, self._folder, self.memory = base, folder, memory
         self._safety, self.load_count = safety, 0
         main, bare = self._guarded(main), self._guarded(base.finetune)
@@ -43,7 +48,8 @@ class Adapters:
         self.main = main
 
     def _guarded(self, finetune: Finetune, download: bool = True) -> Finetune:
-        return dataclasses.replace(finetune, guards=self._safety.guards(finetune.recipe.safety, download))
+        guards = self._safety.guards(finetune.recipe.safety, download)
+        return dataclasses.replace(finetune, guards=guards, recipe=finetune.recipe.under(self._operator))
 
     def names(self) -> list[str]:
         inside = sorted(os.listdir(self._folder)) if self._folder and self._folder.is_dir() else []

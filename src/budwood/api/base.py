@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from budwood.api.finetune import Finetune, Language, read_defaults
+from budwood.api.finetune import Finetune, read_defaults
 from budwood.api.identity import Identity
 from budwood.checkpoints.description import CONFIG_FILES, TOKENIZER_FILES, describe
 from budwood.checkpoints.files import unchanged
@@ -13,6 +13,7 @@ from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
 from budwood.engine.runner import Runner
 from budwood.errors import LoadError
 from budwood.recipes.recipe import Recipe, recipe_in
+from budwood.text.language import Language
 
 CHECKPOINT_FILES = (
     *CONFIG_FILES, *TOKENIZER_FILES, "adapter_config.json", "generation_config.json", "budwood.toml", "*.index.json",

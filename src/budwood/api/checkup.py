@@ -8,7 +8,6 @@ from typing import Any
 from budwood.api.examples import Example, divergence, score_examples
 from budwood.api.finetune import Finetune
 from budwood.api.model import Model
-from budwood.api.request import make_request
 from budwood.checkpoints.tensors import Tensors
 from budwood.errors import LoadError, RequestError
 from budwood.recipes.recipe import PromptRules, Recipe, built_in_names, find_recipe, read_recipe
@@ -110,10 +109,10 @@ def _check_loss(model: Model, examples: Sequence[Example], report: dict[str, Any
         data["base_loss"] = score_examples(model, base, examples).loss
         if own.loss >= data["base_loss"]:
             report["faults"].append("The adapter does no better than its base on this data. Check the prompt format.")
-    others, tried = {}, [examples[0].encode(main, model.context)]
+    others, tried = {}, [examples[0].encode(model, main)]
     for name, recipe in _other_formats():
         with suppress(RequestError):  # the examples do not fit this format
-            if (ids := examples[0].encode(other := replace(main, recipe=recipe), model.context)) not in tried:
+            if (ids := examples[0].encode(model, other := replace(main, recipe=recipe))) not in tried:
                 tried.append(ids)
                 others[name] = score_examples(model, other, examples).loss
     report["data"]["other_formats"] = others
@@ -136,7 +135,7 @@ def _compare_quantisations(
             main = model.adapters.main
             scored = score_examples(model, main, examples)
             reference = scored.logprobs if reference is None else reference
-            timed = model.submit(make_request(main.bare(), model.context, PROBES[0], TIMED)).result()
+            timed = model.generate(PROBES[0], adapter=main.bare(), **TIMED)
             speed = (len(timed.token_ids) - 1) / (timed.seconds - timed.first_token_seconds)
             rows[kind] = {"loss": scored.loss, "kl": divergence(reference, scored.logprobs), "tokens_per_second": speed}
     best, sizes = min(row["loss"] for row in rows.values()), report["memory"]["weights"]

@@ -10,7 +10,7 @@ from budwood.backends.cpu.backend import CpuBackend
 from budwood.decoder.architecture import HEAD
 from budwood.decoder.transformer import forward
 from budwood.decoder.weights import Checkpoint, Weights
-from budwood.engine.scheduler import MAX_RUNNING
+from budwood.engine.sequences import MAX_RUNNING
 from budwood.errors import LoadError, UnsupportedError, needs_extra
 from budwood.machine import available_memory
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from budwood.api.finetune import Finetune
 from budwood.api.model import Model
-from budwood.api.request import make_request
 from budwood.engine.sampling import log_softmax
 from budwood.errors import RequestError
 
@@ -44,11 +43,12 @@ class Example:
             raise RequestError(f"An example needs the recipe's fields, or one of {', '.join(INPUT_COLUMNS)}.")
         return finetune.as_input("\n\n".join(map(str, parts)), []) if isinstance(parts[0], str) else parts[0]
 
-    def encode(self, finetune: Finetune, context: int) -> tuple[list[int], int]:
+    def encode(self, model: Model, finetune: Finetune) -> tuple[list[int], int]:
         """Its token ids, and how many of them are the prompt's."""
+        context = model.context
         if self.answer is None:
-            return finetune.language.codec.encode(self.columns["text"], add_special_tokens=True)[:context], 1
-        prompt = make_request(finetune, context, self.as_input(finetune), {"max_new_tokens": 1}).prompt
+            return finetune.language.literal.encode_prompt(self.columns["text"])[:context], 1
+        prompt = model.prepare(self.as_input(finetune), adapter=finetune, max_new_tokens=1).prompt
         codec = finetune.language.codec
         alone, joined = codec.encode(prompt.text), codec.encode(prompt.text + self.answer)
         answer = joined[len(alone) :] if joined[: len(alone)] == alone else codec.encode(self.answer)
@@ -64,8 +64,8 @@ class Scored(NamedTuple):
 def score_examples(model: Model, finetune: Finetune, examples: Sequence[Example]) -> Scored:
     losses, ends = [], []
     kept: list[np.ndarray] = []
-    for ids, start in (example.encode(finetune, model.context) for example in examples):
-        rows = [log_softmax(row) for row in model.logits_of(finetune, ids)[start - 1 :]]
+    for ids, start in (example.encode(model, finetune) for example in examples):
+        rows = [log_softmax(row) for row in model.logits(ids, finetune)[start - 1 :]]
         losses += [-row[token] for row, token in zip(rows, ids[start:], strict=False)]
         ends.append(np.exp(rows[-1][list(finetune.end_ids)]).sum())
         kept += rows[: KEPT_ROWS - len(kept)]

@@ -20,7 +20,7 @@ from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
 from budwood.checkpoints.quantize import read_quantization
 from budwood.errors import LoadError
 from budwood.machine import format_size, parse_size, usable_cores
-from budwood.recipes.recipe import find_recipe, read_recipe, recipe_in
+from budwood.recipes.recipe import Recipe, find_recipe, read_recipe, recipe_in
 from budwood.safety.checker import Checker
 from budwood.safety.selection import Safety
 
@@ -74,7 +74,14 @@ def load(
             loaded = load_base(base_source, base_recipe, quantize, hardware, trust_remote_code, same_names)
             on_failure.callback(loaded.runner.close)
         main = loaded.attach(source.name, source, main_recipe) if source.is_adapter else loaded.finetune
-        adapters = Adapters(loaded, main, Path(adapter_dir).resolve() if adapter_dir else None, adapter_bytes, checks)
+        adapters = Adapters(
+            loaded,
+            main,
+            Path(adapter_dir).resolve() if adapter_dir else None,
+            adapter_bytes,
+            checks,
+            named_recipe or Recipe(),
+        )
         on_failure.pop_all()
     on_base = f" on {base_source.name}" * source.is_adapter
     details = f"{loaded.quantize}, {format_size(loaded.nbytes)}, {loaded.device}"

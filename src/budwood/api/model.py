@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace as replaced
 from typing import Any, Self
 
 import numpy as np
@@ -12,18 +13,17 @@ import numpy as np
 from budwood.api.adapters import Adapters
 from budwood.api.base import Base
 from budwood.api.finetune import Finetune
-from budwood.api.request import Request, make_request
-from budwood.api.results import Piece, Result
+from budwood.api.request import Request, RequestMaker
+from budwood.api.results import Piece, Result, Statistics
 from budwood.api.stream import Stream
 from budwood.checkpoints.locate import Name, locate
-from budwood.engine.jobs import Task
 from budwood.engine.loop import Engine
-from budwood.engine.scheduler import MAX_RUNNING
-from budwood.errors import RequestError
+from budwood.engine.sequences import MAX_RUNNING
+from budwood.errors import EngineError, RequestError
 from budwood.recipes.recipe import find_recipe, read_recipe
-from budwood.settings import Settings
 
 Input = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
+AdapterNames = str | list[str | None] | tuple[str | None, ...] | None  # one for all inputs, or one for each
 IN_FLIGHT = 2 * MAX_RUNNING  # of a long list of inputs
 
 
@@ -31,8 +31,12 @@ class Model:
     """Made by `budwood.load`. Safe to call from many threads; all their requests share batches."""
 
     def __init__(self, base: Base, adapters: Adapters, speculate: bool) -> None:
-        self.base, self.adapters, self.engine = base, adapters, Engine(base.runner, speculate)
-        self.name, self.quantize, self.context = adapters.main.name, base.quantize, base.runner.context
+        self.base = base
+        self.adapters = adapters
+        self.engine = Engine(base.runner, speculate)
+        self.name = adapters.main.name
+        self.quantize = base.quantize
+        self.context = base.runner.context
         self._close = weakref.finalize(self, self.engine.close)
 
     def close(self) -> None:
@@ -45,10 +49,30 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def check_health(self) -> None:
+        """Raises if the engine has stopped."""
+        if self.engine.failure:
+            raise EngineError(str(self.engine.failure))
+
+    def statistics(self) -> Statistics:
+        scheduler = self.engine.scheduler
+        pages = self.engine.runner.page_use()
+        return Statistics(
+            waiting_sequences=len(scheduler.waiting),
+            running_sequences=len(scheduler.running),
+            batch_size=self.engine.batch_size,
+            preemptions=scheduler.preemptions,
+            kv_pages=pages.total,
+            kv_pages_in_use=pages.in_use,
+            adapter_bytes=self.adapters.nbytes,
+            adapter_loads=self.adapters.load_count,
+        )
+
     def add_adapter(
         self, name: str, path: Name, *, revision: str | None = None, recipe: Name | None = None, replace: bool = True
     ) -> None:
         """Requests in flight finish on the adapter that this replaces. If loading fails, nothing changes."""
+        self.engine.check_process()
         self.adapters.check_name(name, replace)
         own_recipe = read_recipe(find_recipe(recipe)) if recipe else None
         self.adapters.add(self.base.attach(name, locate(path, revision), own_recipe), replace)
@@ -56,12 +80,20 @@ class Model:
     def remove_adapter(self, name: str) -> None:
         self.adapters.remove(name)
 
-    def prepare(self, prompt: Input, /, *, adapter: str | None = None, **options: Any) -> Request:
+    def request_maker(
+        self, adapter: Finetune | str | None, options: Mapping[str, Any], tenant: str = ""
+    ) -> RequestMaker:
+        """Requests of different tenants share no cache, so that one learns nothing of another's text."""
+        self.engine.check_process()
+        finetune = adapter if isinstance(adapter, Finetune) else self.adapters.get(adapter)
+        return RequestMaker(finetune, self.context, options, tenant)
+
+    def prepare(self, prompt: Input, /, *, adapter: Finetune | str | None = None, **options: Any) -> Request:
         """Check a request and build its prompt, without running it."""
-        return make_request(self.adapters.get(adapter), self.context, prompt, options)
+        return self.request_maker(adapter, options).make(prompt)
 
     def submit(self, request: Request) -> Stream:
-        return Stream(self.engine, request, self)
+        return Stream(self.engine, request, owner=self)
 
     def stream(self, prompt: Input, **options: Any) -> Stream:
         return self.submit(self.prepare(prompt, **options))
@@ -69,8 +101,8 @@ class Model:
     def generate(self, prompt: Input, **options: Any) -> Result:
         return self.stream(prompt, **options).result()
 
-    def generate_many(self, inputs: Iterable[Input], *, adapter: Any = None, **options: Any) -> list[Result]:
-        """In order. `adapter` is one name, or a list with one for each input. All are checked before any runs."""
+    def generate_many(self, inputs: Iterable[Input], *, adapter: AdapterNames = None, **options: Any) -> list[Result]:
+        """In order. All inputs are checked before any runs."""
         results: list[Result] = []
         streams: deque[Stream] = deque()
         try:
@@ -83,28 +115,27 @@ class Model:
             for stream in streams:
                 stream.close()
 
-    def _prepare_many(self, inputs: Iterable[Input], adapter: Any, options: Mapping[str, Any]) -> list[Request]:
+    def _prepare_many(
+        self, inputs: Iterable[Input], adapter: AdapterNames, options: Mapping[str, Any]
+    ) -> list[Request]:
         if isinstance(inputs, str | Mapping):
             raise RequestError("generate_many takes a list of inputs. For one input, use generate.", "inputs")
         inputs = list(inputs)
-        names = adapter if isinstance(adapter, list | tuple) else [adapter] * len(inputs)
+        names = list(adapter) if isinstance(adapter, list | tuple) else [adapter] * len(inputs)
         if len(names) != len(inputs):
             raise RequestError(f"There are {len(inputs)} inputs, but {len(names)} adapters.", "adapter")
-        return [self.prepare(prompt, adapter=name, **options) for prompt, name in zip(inputs, names, strict=True)]
+        finetunes = [self.adapters.get(name) for name in names]
+        makers = {finetune: self.request_maker(finetune, options) for finetune in dict.fromkeys(finetunes)}
+        return [makers[finetune].make(given) for finetune, given in zip(finetunes, inputs, strict=True)]
 
-    def logits(self, token_ids: Sequence[int], adapter: str | None = None) -> np.ndarray:
+    def logits(self, token_ids: Sequence[int], adapter: Finetune | str | None = None) -> np.ndarray:
         """float32 [tokens, vocabulary]: at each position, the scores of the next token."""
         if isinstance(token_ids, str):
             raise RequestError("logits takes token ids, not text.", "inputs")
-        return self.logits_of(self.adapters.get(adapter), token_ids)
-
-    def logits_of(self, finetune: Finetune, token_ids: Sequence[int]) -> np.ndarray:
-        finetune = finetune.bare()
-        request = make_request(finetune, self.context, token_ids, {"max_new_tokens": 0})
-        ids = request.prompt.token_ids
-        logits = np.empty((len(ids), finetune.adapter.vocabulary), np.float32)
-        task = Task(ids, finetune.adapter, Settings(max_new_tokens=0), prompt_logits=logits)
-        self.submit(Request(finetune, request.prompt, task)).result()
+        finetune = adapter if isinstance(adapter, Finetune) else self.adapters.get(adapter)
+        request = self.prepare(token_ids, adapter=finetune.bare(), max_new_tokens=0)
+        logits = np.empty((len(request.prompt.token_ids), finetune.adapter.vocabulary), np.float32)
+        self.submit(replaced(request, task=replaced(request.task, prompt_logits=logits))).wait()
         return logits
 
     async def agenerate(self, prompt: Input, **options: Any) -> Result:
@@ -115,7 +146,9 @@ class Model:
             async for piece in stream:
                 yield piece
 
-    async def agenerate_many(self, inputs: Iterable[Input], *, adapter: Any = None, **options: Any) -> list[Result]:
+    async def agenerate_many(
+        self, inputs: Iterable[Input], *, adapter: AdapterNames = None, **options: Any
+    ) -> list[Result]:
         requests = await asyncio.to_thread(self._prepare_many, inputs, adapter, options)
         with ExitStack() as stack:
             streams = [stack.enter_context(self.submit(request)) for request in requests]

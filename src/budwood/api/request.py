@@ -1,17 +1,29 @@
 """The one request type: an input and its options, checked and made into a task for the engine."""
 
-from collections.abc import Iterable, Mapping
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from budwood import cache
+from budwood.api.constraints import Constraints, check_ids
 from budwood.api.finetune import Finetune
-from budwood.engine.jobs import Constraint, Task
+from budwood.engine.tasks import Task
 from budwood.errors import RequestError
-from budwood.recipes.prompts import Framing, Prompt
-from budwood.settings import SWITCH, Settings, combine, read_settings, read_value
-from budwood.text.bans import Bans
+from budwood.recipes.prompts import Framing, Prompt, Prompter
+from budwood.settings import Settings, read_settings, read_switch
+from budwood.text.reply import ReplyParser
 from budwood.text.tools import Tools, read_tools
-from budwood.text.transcript import Transcript
+
+OTHER_OPTIONS = ("raw", "extract", "tools", "tool_choice", "chat_template_kwargs", "cache_salt")  # besides settings
+SALT_FIELDS = ("cache_salt", "prompt_cache_key", "user")
+SEED_BITS = 63
+
+
+def divided(tenant: str, given: Mapping[str, Any]) -> str:
+    """The part of a tenant that a request names. Requests share caches only if all their salts are the same."""
+    salts = [given.get(name) for name in SALT_FIELDS]
+    return tenant if all(salt is None for salt in salts) else cache.digest(tenant, salts)
 
 
 @dataclass(frozen=True)
@@ -22,62 +34,103 @@ class Request:
     extracts: bool = False
     tools: Tools | None = None  # those that the reply may call
 
+    @property
+    def settings(self) -> Settings:
+        return self.task.settings
 
-def make_request(finetune: Finetune, context: int, given: Any, options: Mapping[str, Any]) -> Request:
-    options, recipe = dict(options), finetune.recipe
-    raw, extract = (options.pop(name, None) for name in ("raw", "extract"))
-    raw = raw is not None and read_value("raw", raw, SWITCH)
-    extracts = not recipe.output.when if extract is None else read_value("extract", extract, SWITCH)
-    tools = read_tools(options.pop("tools", None), options.pop("tool_choice", None))
-    if not isinstance(variables := options.pop("chat_template_kwargs", None) or {}, Mapping):
-        raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
-    framing, asked = Framing(raw, tools.definitions if tools else None, variables), read_settings(options)
-    if tools and tools.required:
-        asked |= {"json_schema": tools.schema(), "regex": None, "choice": ()}
-    settings = combine(finetune.defaults, recipe.generation, asked, recipe.limits)
+    @property
+    def sequence_count(self) -> int:
+        """How many it runs at once."""
+        return max(self.settings.num_return_sequences, self.settings.num_beams)
 
-    if finetune.guards and settings.logprobs:
-        raise RequestError(
-            "With safety checks on, the likeliest other tokens are not reported: none checks them.", "logprobs"
+    def reply_parser(self) -> ReplyParser:
+        return ReplyParser(self.prompt.text, self.tools, self.settings.bad_words)
+
+
+class RequestMaker:
+    """Reads options once, for any number of inputs. The engine shares its places as if those were one request."""
+
+    def __init__(self, finetune: Finetune, context: int, options: Mapping[str, Any], tenant: str = "") -> None:
+        recipe = finetune.recipe
+        self._finetune = finetune
+        self._total_tokens = min(context, recipe.prompt.max_total_tokens or context)
+        self._party = object()
+        self._tenant = divided(tenant, options)
+
+        wants_extraction = read_switch(options, "extract")
+        if wants_extraction is None:
+            wants_extraction = not recipe.output.when
+        self._extracts = wants_extraction and recipe.output.extract is not None
+        self._tools = read_tools(options.get("tools"), options.get("tool_choice"))
+        self._asked = read_settings({name: value for name, value in options.items() if name not in OTHER_OPTIONS})
+        if self._tools and self._tools.required:
+            self._asked |= {"json_schema": self._tools.schema(), "regex": None, "choice": ()}
+        self._settings = finetune.settings(self._asked)
+        self._has_seed = any("seed" in layer for layer in (finetune.defaults, recipe.generation, self._asked))
+        if finetune.guards and self._settings.logprobs:
+            message = "With safety checks on, the likeliest other tokens are not reported: none checks them."
+            raise RequestError(message, "logprobs")
+
+        variables = options.get("chat_template_kwargs") or {}
+        if not isinstance(variables, Mapping):
+            raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+        framing = Framing(
+            raw=bool(read_switch(options, "raw")),
+            tools=self._tools.definitions if self._tools else None,
+            variables=variables,
+            truncate=self._settings.truncate,
         )
+        self._prompter = Prompter(recipe, finetune.language, framing)
+        self._constraints = Constraints(finetune, self._settings, self._asked, self._tools is not None, self._tenant)
 
-    total = min(context, recipe.prompt.max_total_tokens or context)
-    wanted, trims = settings.max_new_tokens, recipe.prompt.trim != "refuse" or settings.truncate is not None
-    if "max_new_tokens" in asked:
-        reserved = wanted if trims and wanted < total else min(wanted, 1)
-    else:  # a default length gives way to the prompt, but keeps some room if the prompt is trimmed anyway
-        reserved = min(wanted, total // 2) if trims and "max_new_tokens" in recipe.generation else 1
-    limit = min(total - reserved, recipe.prompt.max_tokens or total)
-    prompt = finetune.prompter.build(given, framing, limit, settings.truncate)
-    room = total - len(prompt.token_ids)
-    if wanted > room and "max_new_tokens" in asked and "max_new_tokens" not in recipe.limits:
-        sizes = f"The prompt has {len(prompt.token_ids)} tokens, which leaves room for {room} of the {total}"
-        raise RequestError(f"{sizes} that fit, but max_new_tokens is {wanted}.", "max_new_tokens")
-    task = _make_task(finetune, prompt.token_ids, replace(settings, max_new_tokens=min(wanted, room)), asked)
-    return Request(finetune, prompt, task, bool(extracts and recipe.output.extract), tools)
-
-
-def _make_task(finetune: Finetune, prompt: list[int], settings: Settings, asked: Mapping[str, Any]) -> Task:
-    codec, vocabulary = finetune.language.codec, finetune.adapter.vocabulary
-    _check_ids("inputs", prompt, vocabulary)
-    _check_ids("bad_words_ids", (token for ids in settings.bad_words_ids for token in ids), vocabulary)
-    _check_ids("logit_bias", settings.logit_bias or (), vocabulary)
-    _check_ids("eos_token_id", asked.get("eos_token_id", ()), vocabulary)
-    end_ids = finetune.end_ids | {token for token in settings.eos_token_id if token < vocabulary}
-    constraints: list[Constraint] = []
-    if settings.stop or settings.stop_after:
-        constraints.append(Transcript(codec, settings.stop, settings.stop_after))
-    if settings.bad_words:
-        constraints.append(Bans.after(prompt, codec, settings.bad_words))
-    if settings.json_schema is not None or settings.regex or settings.choice:
-        from budwood.text.grammar import Grammar
-
-        constraints.append(Grammar.of(settings, codec, vocabulary, end_ids))
-    return Task(prompt, finetune.adapter, settings, end_ids, constraints)
-
-
-def _check_ids(field: str, ids: Iterable[int], vocabulary: int) -> None:
-    if (highest := max(ids, default=0)) >= vocabulary:
-        raise RequestError(
-            f"{field} holds the token id {highest}, but this model's ids end at {vocabulary - 1}.", field
+    def make(self, given: Any) -> Request:
+        prompt = self._prompter.build(given, self._prompt_limit())
+        check_ids("inputs", prompt.token_ids, self._finetune.adapter.vocabulary)
+        settings = replace(
+            self._settings,
+            max_new_tokens=self._new_tokens(len(prompt.token_ids)),
+            seed=self._settings.seed if self._has_seed else secrets.randbits(SEED_BITS),
         )
+        task = Task(
+            prompt=prompt.token_ids,
+            adapter=self._finetune.adapter,
+            settings=settings,
+            penalties=self._constraints.penalties,
+            end_ids=self._constraints.end_ids,
+            constraints=self._constraints.after_prompt(prompt.token_ids),
+            stops=self._constraints.stops,
+            tenant=self._tenant,
+            party=self._party,
+        )
+        return Request(self._finetune, prompt, task, self._extracts, self._tools)
+
+    def _prompt_limit(self) -> int:
+        """A prompt that may be trimmed leaves room for the answer. Any other needs room for only one token."""
+        recipe = self._finetune.recipe
+        total = self._total_tokens
+        wanted = self._settings.max_new_tokens
+        may_trim = recipe.prompt.trim != "refuse" or self._settings.truncate is not None
+        if "max_new_tokens" in self._asked:
+            reserved = wanted if may_trim and wanted < total else min(wanted, 1)
+        elif may_trim and "max_new_tokens" in recipe.generation:
+            reserved = min(wanted, total // 2)  # a default length gives way to the prompt
+        else:
+            reserved = 1
+        return min(total - reserved, recipe.prompt.max_tokens or total)
+
+    def _new_tokens(self, prompt_tokens: int) -> int:
+        recipe = self._finetune.recipe
+        wanted = self._settings.max_new_tokens
+        room = self._total_tokens - prompt_tokens
+        if "max_new_tokens" in self._asked:
+            if wanted > room and "max_new_tokens" not in recipe.limits:
+                sizes = (
+                    f"The prompt has {prompt_tokens} tokens, which leaves room for {room} of the {self._total_tokens}"
+                )
+                raise RequestError(f"{sizes} that fit, but max_new_tokens is {wanted}.", "max_new_tokens")
+        elif self._settings.max_length is not None and "max_new_tokens" not in recipe.generation:
+            if self._settings.max_length <= prompt_tokens:
+                message = f"The prompt has {prompt_tokens} tokens, but max_length is {self._settings.max_length}."
+                raise RequestError(message, "max_length")
+            wanted = min(self._settings.max_length - prompt_tokens, recipe.limits.get("max_new_tokens", room))
+        return min(wanted, room)

@@ -1,13 +1,26 @@
 """What generation gives back."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from budwood.engine.sampling import Score
+from budwood.engine.sampling import PackedScore
+from budwood.engine.tasks import Ending
 from budwood.safety.checker import Verdict
+from budwood.text.chat import Message
 from budwood.text.tools import ToolCall
 
-FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "time": "length", None: None}
+FINISH_REASONS: dict[Ending, str] = {"eos": "stop", "stop": "stop", "length": "length", "time": "length"}
+
+
+class Score(NamedTuple):
+    """Log-probabilities under the model itself, before any penalty or filter."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first
+
+    @classmethod
+    def of(cls, packed: PackedScore) -> "Score":
+        return cls(packed.logprob, packed.top)
 
 
 class Piece(NamedTuple):
@@ -17,16 +30,17 @@ class Piece(NamedTuple):
     token_id: int | None  # None only where no token was asked for
     sequence: int  # which of `num_return_sequences`
     score: Score | None  # with `logprobs`
-    ended_by: str | None  # on a sequence's last piece: eos, stop, length or time
+    ended_by: Ending | None  # on a sequence's last piece
 
     @property
     def finish_reason(self) -> str | None:
-        return FINISH_REASONS[self.ended_by]
+        return FINISH_REASONS[self.ended_by] if self.ended_by else None
 
 
 class Progress(NamedTuple):
     tokens: int  # generated so far, in all sequences
     cached_tokens: int
+    first_token_steps: int
     first_token_seconds: float
     seconds: float  # up to the latest token
 
@@ -36,7 +50,7 @@ class Completion:
     text: str
     token_ids: list[int]  # with the end token, if it wrote one
     finish_reason: str  # stop or length
-    ended_by: str
+    ended_by: Ending
     scores: list[Score] | None
     extracted: bool  # `text` is the part that the recipe extracts
     tool_calls: list[ToolCall]  # those in `text`, with `tools`
@@ -50,7 +64,7 @@ class Result(Completion):
     prompt: str
     prompt_token_ids: list[int]
     prompt_scores: list[Score] | None  # with `prompt_logprobs`, from the second token on
-    messages: list[dict[str, Any]] | None  # what the chat template was given
+    messages: list[Message] | None  # what the chat template was given
     trimmed_tokens: int  # left out of the prompt
     cached_tokens: int  # of the prompt, found in the prefix cache
     verdicts: list[Verdict]  # of the safety checkers: on the prompt, then on each sequence
@@ -58,3 +72,16 @@ class Result(Completion):
     seed: int
     seconds: float
     first_token_seconds: float
+
+
+class Statistics(NamedTuple):
+    """How busy a model is."""
+
+    waiting_sequences: int
+    running_sequences: int
+    batch_size: int
+    preemptions: int
+    kv_pages: int
+    kv_pages_in_use: int
+    adapter_bytes: int  # of those loaded from the adapter folder
+    adapter_loads: int

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.api.base import Base
 from budwood.api.devices import CPU_KV_TOKENS, on_card, on_cpu
-from budwood.api.finetune import Finetune, Language, read_defaults
+from budwood.api.finetune import Finetune, read_defaults
 from budwood.api.identity import Identity
 from budwood.backends.interface import PAGE_TOKENS
 from budwood.checkpoints.description import describe
@@ -20,6 +20,7 @@ from budwood.engine.pages import PagedRunner, pages_for
 from budwood.errors import BudwoodError, LoadError, UnsupportedError, needs_extra
 from budwood.machine import available_memory, format_size
 from budwood.recipes.recipe import Recipe
+from budwood.text.language import Language
 
 if TYPE_CHECKING:
     from budwood.backends.cuda.card import Card

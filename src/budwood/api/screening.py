@@ -1,65 +1,68 @@
 """A request under safety checks. Nothing reaches its mailbox until the prompt and the whole output have passed."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 
+from budwood.api.judged_texts import received_texts, supplied_texts
 from budwood.api.mailbox import Mailbox
 from budwood.api.request import Request
 from budwood.engine.loop import Engine, make_job
 from budwood.errors import RequestError, UnsafeError
-from budwood.safety.checker import Verdict
-from budwood.safety.gate import judge
+from budwood.safety.checker import Verdict, worst
+from budwood.safety.gate import Question
+
+CANCELLED = "The request was cancelled."
 
 
 class Screening:
     def __init__(self, engine: Engine, request: Request, mailbox: Mailbox) -> None:
-        self._engine, self._request, self._mailbox = engine, request, mailbox
-        self._held = Mailbox(request.task.settings.num_return_sequences)
-        self.job = make_job(request.task, self._held.put)
+        self._engine = engine
+        self._request = request
+        self._mailbox = mailbox
+        self._held = Mailbox(request.settings.num_return_sequences)
         self._asked: list[Future[Verdict]] = []
+        self.job = make_job(request.task, self._held.put)
         self.verdicts: list[Verdict] = []
         threading.Thread(target=self._run, name="budwood-screening", daemon=True).start()
 
     def cancel(self) -> None:
         self._engine.cancel(self.job)
-        self._held.put(RequestError("The request was cancelled."))
+        self._held.put(RequestError(CANCELLED))
         for future in self._asked:
             future.cancel()
 
     def _run(self) -> None:
         try:
-            self._check("prompt", prompt := self._prompt_text(), None)
+            supplied = supplied_texts(self._request)
+            self._check("prompt", supplied, prompt=None)
             self._engine.submit(self.job)
-            self._held.wait(for_each=False)
+            self._held.wait()
             if self._held.error:
                 raise self._held.error
-            for output in self._outputs():
-                self._check("output", output, prompt)
+            for events in self._held.by_sequence:
+                self._check("output", received_texts(self._request, events), prompt="\n".join(supplied))
             self._mailbox.first_at = self._held.first_at
-            self._mailbox.put(list(self._held.events))
+            self._mailbox.put(self._held.events)
         except Exception as error:
             if not self._mailbox.closed:
                 self._mailbox.put(error)
 
-    def _check(self, stage: str, text: str, prompt: str | None) -> None:
-        verdicts = judge(self._request.finetune.guards, text, prompt, self._asked) if text.strip() else []
-        self.verdicts += verdicts
-        if not all(verdict.safe for verdict in verdicts):
-            raise UnsafeError(stage, verdicts)
+    def _check(self, stage: str, texts: Sequence[str], prompt: str | None) -> None:
+        """One text at a time, so that other requests get their turns. It keeps one verdict from each checker."""
+        on_each_text = []
+        for text in texts:
+            verdicts = self._judge(Question(text, prompt, self._request.task.tenant))
+            if not all(verdict.safe for verdict in verdicts):
+                raise UnsafeError(stage, verdicts)
+            on_each_text.append(verdicts)
+        for of_one_checker in zip(*on_each_text, strict=True):
+            self.verdicts.append(worst(of_one_checker[0].name, of_one_checker))
 
-    def _prompt_text(self) -> str:
-        """All that the model reads, and any message that trimming took but that a reply could still show."""
-        prompt, codec = self._request.prompt, self._request.finetune.language.codec
-        text = b"".join(map(codec.token_bytes, prompt.token_ids)).decode(errors="replace")
-        contents = [message["content"] for message in prompt.messages or ()] if prompt.trimmed else []
-        return "\n".join([*(content for content in contents if content not in text), text])
-
-    def _outputs(self) -> list[str]:
-        """Every token counts, since ids show what a stop or an extraction leaves out of the text."""
-        codec = self._request.finetune.language.codec
-        outputs: dict[int, bytearray] = {}
-        for event in self._held.events:
-            outputs.setdefault(event.sequence, bytearray()).extend(
-                b"" if event.token is None else codec.token_bytes(event.token)
-            )
-        return [data.decode(errors="replace") for data in outputs.values()]
+    def _judge(self, question: Question) -> list[Verdict]:
+        """The checkers work side by side."""
+        if self._held.error:
+            raise self._held.error
+        guards = self._request.finetune.guards
+        self._asked = [guard.ask(question) for guard in guards]
+        return [guard.answer(future) for guard, future in zip(guards, self._asked, strict=True)]

@@ -91,6 +91,13 @@ class Segment(NamedTuple):
     adapter: Patched | None
 
 
+class Logits(NamedTuple):
+    """The scores of the next token, after each scored row of one sequence."""
+
+    scores: np.ndarray  # float32 [rows, vocabulary], or [rows, SHORTLIST]
+    ids: np.ndarray | None = None  # of a shortlist's scores, ascending in each row
+
+
 class Operations(Protocol):
     def inputs(self, width: int) -> Tensor: ...
 

@@ -37,7 +37,7 @@ ADAPTERS: Options = {
     "adapter_dir": (str, "Each subfolder is an adapter, loaded on first use.", "DIR"),
     "adapter_memory": (str, "The most memory for those. By default 2GB.", "SIZE"),
 }
-AS_JSON = ("bad_words_ids", "logit_bias", "json_schema", "eos_token_id")
+AS_JSON = ("bad_words_ids", "suppress_tokens", "logit_bias", "json_schema", "eos_token_id")
 
 
 def _setting(name: str, default: Any) -> tuple[Any, str, str | None]:

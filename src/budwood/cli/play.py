@@ -25,14 +25,14 @@ def play(
 ) -> None:
     """Try MODEL in the browser, beside its base."""
     from budwood.server import running
+    from budwood.server.access import PLAYGROUND, Access, is_loopback
     from budwood.server.app import import_playground, make_app
-    from budwood.server.guard import PLAYGROUND, Access, is_loopback
 
     if not (password := (password or "").strip()) and (share or not is_loopback(host)):
         raise BudwoodError("Other people could reach this playground. Give it a --password.")
     playground = import_playground()
     with running.bind(host, port) as listener, open_model(model, loading) as loaded:
-        app = make_app(loaded, Access(password or None), with_playground=True)
+        app = make_app(loaded, Access((password,) if password else ()), with_playground=True)
         if share:
             log.info("The public link is %s%s/", playground.share(listener.getsockname()[1]), PLAYGROUND)
         log.info("Open %s%s/", running.address(listener), PLAYGROUND)

@@ -70,10 +70,10 @@ def _with_fields(model: "Model", prompt: str | None, fields: dict[str, str]) -> 
 def _answer(model: "Model", given: Any, options: dict[str, Any], as_json: bool) -> "Result":
     stream = model.stream(given, **options)
     request = stream.request
-    if request.prompt.trimmed:
-        log.warning("The prompt was too long: %d tokens were trimmed.", request.prompt.trimmed)
+    if request.prompt.trimmed_tokens:
+        log.warning("The prompt was too long: %d tokens were trimmed.", request.prompt.trimmed_tokens)
     shown_prompt = request.prompt.text * request.finetune.recipe.output.include_prompt
-    if is_live := not (as_json or request.extracts or request.task.settings.num_return_sequences > 1):
+    if is_live := not (as_json or request.extracts or request.settings.num_return_sequences > 1):
         for piece in stream:
             print(shown_prompt + piece.text, end="", flush=True)
             shown_prompt = ""

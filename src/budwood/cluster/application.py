@@ -5,16 +5,16 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from budwood import environment
 from budwood.cluster.front import make_front
 from budwood.cluster.plan import Plan
 from budwood.cluster.replica import Replica
 from budwood.errors import BudwoodError, suggestion
-from budwood.server.guard import Access
+from budwood.server.access import Access
+from budwood.server.app import Delegated
 from budwood.server.running import DRAIN_SECONDS
-from budwood.settings import POSITIVE, SWITCH, read_value
+from budwood.settings import MAX_QUEUE, POSITIVE, SWITCH, read_value
 
 REQUESTS_A_REPLICA = 64  # with more, an adapter spreads to another replica
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}  # the server writes its own line for a request
@@ -34,21 +34,12 @@ def replicas_of(plan: Plan, count: int) -> serve.Application:
     ).bind(plan)
 
 
-class _Delegated(Response):
-    def __init__(self, app: ASGIApp) -> None:
-        super().__init__()
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
-
-
 class Ingress:
     def __init__(self, replicas: DeploymentHandle, access: Access, max_queue: int) -> None:
         self._app = make_front(replicas, access, max_queue)
 
     async def __call__(self, _request: object) -> Response:
-        return _Delegated(self._app)
+        return Delegated(self._app)
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
@@ -59,11 +50,15 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     if not (model := arguments.get("model") or environment.model_name()):
         raise BudwoodError("Give the argument `model`, or set MODEL_ID.")
     options = environment.load_options() | {k: arguments[k] for k in environment.OPTIONS if k in arguments}
-    count, max_queue = (read_value(k, arguments.get(k, v), POSITIVE) for k, v in (("replicas", 1), ("max_queue", 512)))
+    count, max_queue = (
+        read_value(k, arguments.get(k, v), POSITIVE) for k, v in (("replicas", 1), ("max_queue", MAX_QUEUE))
+    )
     no_auth = read_value("no_auth", arguments.get("no_auth", False), SWITCH)
-    if not ((key := environment.api_key()) or no_auth):
+    keys = environment.api_keys()
+    if not keys and not no_auth:
         raise BudwoodError("Set BUDWOOD_API_KEY, or give the argument `no_auth: true` to let anyone in.")
-    access = Access.checked(key, None, arguments.get("allow_origin") or (), any_host=True)
+    origins = arguments.get("allow_origin") or ()
+    access = Access.checked(keys, None, [origins] if isinstance(origins, str) else origins, any_host=True)
     replicas = replicas_of(Plan(model, options, arguments.get("adapters") or {}, max_queue).settled(False), count)
     front = serve.deployment(
         Ingress, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=10**5, logging_config=QUIET

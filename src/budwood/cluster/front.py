@@ -17,13 +17,14 @@ from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from budwood.server.app import HEALTH_PATHS, NO_TELEMETRY, add_error_replies, add_guard
+from budwood.server.access import TENANT, Access
+from budwood.server.app import HEALTH_PATHS, NO_TELEMETRY, add_access_check, add_error_replies
 from budwood.server.bodies import read_bytes
+from budwood.server.call import event
 from budwood.server.errors import OVERLOADED, HttpError, describe_error, error_response
-from budwood.server.guard import Access
-from budwood.server.service import frames, until_hang_up
+from budwood.server.exchange import until_hang_up
 
-PASSED_ON = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string")
+PASSED_ON = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", TENANT)
 PATIENCE_SECONDS = 30  # between looks at whether a waiting request has any replica to wait for
 NO_REPLICA = "No replica is running. Try again shortly."
 
@@ -83,8 +84,8 @@ class Front:
         except (RayError, RayServeException, HttpError) as cause:
             error = cause if isinstance(cause, HttpError) else HttpError(503, "The replica was lost. Try again.")
             if streaming:
-                event = describe_error(error, scope["path"].startswith("/v1/"))[1]
-                await send({"type": "http.response.body", "body": frames([event])})
+                _, described = describe_error(error, scope["path"].startswith("/v1/"))
+                await send({"type": "http.response.body", "body": event(described).encode()})
             else:
                 await error_response(error, scope["path"])(scope, receive, send)
         finally:
@@ -117,5 +118,5 @@ def make_front(replicas: DeploymentHandle, access: Access, max_queue: int) -> Fa
     app.get("/metrics")(front.metrics)
     app.mount("", front)
     add_error_replies(app)
-    add_guard(app, access)
+    add_access_check(app, access)
     return app

@@ -14,7 +14,7 @@ from budwood.cluster.plan import THREADS, Plan
 from budwood.errors import BudwoodError, LoadError, first_line, needs_extra
 from budwood.machine import usable_cores
 from budwood.server import running
-from budwood.server.guard import Access
+from budwood.server.access import Access
 
 log = logging.getLogger("budwood")
 

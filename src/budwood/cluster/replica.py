@@ -26,8 +26,7 @@ class Replica:
         self._advertise: Callable[[str], Awaitable[None]] | None = None
 
     def check_health(self) -> None:
-        if failure := self._model.engine.failure:
-            raise failure
+        self._model.check_health()
 
     async def resident_names(self) -> list[str]:
         return self._model.adapters.resident_names()
@@ -71,7 +70,7 @@ class Replica:
                 yield ready
                 if not (outgoing or replying.done()):
                     has_body.clear()
-                pace = min(PACE_SECONDS * max(1, len(self._app.state.service.exchanges) / 4), SLOWEST_PACE)
+                pace = min(PACE_SECONDS * max(1, len(self._app.state.service.capacity.seats) / 4), SLOWEST_PACE)
                 await asyncio.wait([replying], timeout=pace)
         finally:
             incoming.put_nowait({"type": "http.disconnect"})

@@ -3,23 +3,28 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-import numpy as np
-
-from budwood.backends.interface import PAGE_TOKENS
-from budwood.decoder.adapter import Adapter
+from budwood.backends.interface import PAGE_TOKENS, Logits
 from budwood.decoder.decoder import Decoder, Run
-from budwood.engine.runner import Chunk
+from budwood.engine.runner import Adapter, Chunk, PageUse
 from budwood.errors import NoRoomError
+
+KEY_BYTES = 20
+
+
+def pages_for(length: int) -> int:
+    return -(-length // PAGE_TOKENS)
 
 
 class PagePool:
     """Page numbers. A full page has a key, under which it outlives its users until its memory is needed."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, copy: Callable[[int, int], None]) -> None:
+        """`copy(source, target)` copies a page's content."""
         self.count = count
+        self.copy = copy
         self.touched = 0  # pages from here on have never been used, so they take no memory
         self._users: dict[int, int] = {}
         self._empty: list[int] = []
@@ -31,13 +36,18 @@ class PagePool:
     def in_use(self) -> int:
         return len(self._users)
 
+    @property
+    def available(self) -> int:
+        return self.count - self.in_use
+
     def take(self) -> int:
         if self._empty:
             page = self._empty.pop()
         elif self.touched < self.count:
-            page, self.touched = self.touched, self.touched + 1
+            page = self.touched
+            self.touched += 1
         else:
-            page = self._idle.popitem(last=False)[0]
+            page, _ = self._idle.popitem(last=False)
             self.forget(page)
         self._users[page] = 1
         return page
@@ -64,91 +74,120 @@ class PagePool:
 
     def remember(self, page: int, key: bytes) -> None:
         if key not in self._pages:
-            self._pages[key], self._keys[page] = page, key
+            self._pages[key] = page
+            self._keys[page] = key
 
     def forget(self, page: int) -> None:
         if page in self._keys:
             del self._pages[self._keys.pop(page)]
 
 
-@dataclass
 class PagedCache:
-    adapter: Adapter
-    tokens: list[int] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of the full pages
+    """One sequence's pages."""
 
-    def next_key(self, tokens: Sequence[int]) -> bytes:
-        """It covers the adapter's content and every token up to the end of the next page."""
-        start, before = len(self.keys) * PAGE_TOKENS, self.keys[-1] if self.keys else self.adapter.digest.encode()
-        return hashlib.blake2b(before + array("i", tokens[start : start + PAGE_TOKENS]), digest_size=20).digest()
+    def __init__(self, pool: PagePool, adapter: Adapter, tenant: str) -> None:
+        self._pool = pool
+        self._tenant = tenant
+        self._keys: list[bytes] = []  # of the full pages
+        self.adapter = adapter
+        self.tokens: list[int] = []
+        self.pages: list[int] = []
 
+    def _next_key(self, tokens: Sequence[int]) -> bytes:
+        """It covers the tenant, the adapter's content, and every token up to the end of the next page."""
+        before = self._keys[-1] if self._keys else repr((self._tenant, self.adapter.digest)).encode()
+        start = len(self._keys) * PAGE_TOKENS
+        page = array("i", tokens[start : start + PAGE_TOKENS])
+        return hashlib.blake2b(before + page, digest_size=KEY_BYTES).digest()
 
-def pages_for(length: int) -> int:
-    return -(-length // PAGE_TOKENS)
+    def extend(self, tokens: Sequence[int]) -> None:
+        """Their KV has been written. Each page that they filled is offered to other sequences."""
+        self.tokens += tokens
+        for index in range(len(self._keys), len(self.tokens) // PAGE_TOKENS):
+            self._keys.append(self._next_key(self.tokens))
+            self._pool.remember(self.pages[index], self._keys[index])
+
+    def reuse(self, tokens: Sequence[int], limit: int) -> None:
+        for index in range(len(self._keys), limit // PAGE_TOKENS):
+            key = self._next_key(tokens)
+            found = self._pool.find(key)
+            if found is None:
+                return
+            self._pool.share(found)
+            if index < len(self.pages):
+                self._pool.release(self.pages[index])
+                self.pages[index] = found
+            else:
+                self.pages.append(found)
+            self._keys.append(key)
+            self.tokens += tokens[len(self.tokens) : (index + 1) * PAGE_TOKENS]
+
+    def reserve(self, length: int) -> bool:
+        pool = self._pool
+        written_next = len(self._keys)  # a place in `pages`
+        is_begun = written_next < len(self.pages)
+        needs_copy = is_begun and pool.is_shared(self.pages[written_next])
+        missing = max(0, pages_for(length) - len(self.pages))
+        if missing + int(needs_copy) > pool.available:
+            return False
+        if needs_copy:
+            shared = self.pages[written_next]
+            self.pages[written_next] = pool.take()
+            pool.copy(shared, self.pages[written_next])
+            pool.release(shared)
+        elif is_begun:
+            pool.forget(self.pages[written_next])  # it may have been full before a truncation
+        self.pages += [pool.take() for _ in range(missing)]
+        return True
+
+    def fork(self) -> "PagedCache":
+        twin = PagedCache(self._pool, self.adapter, self._tenant)
+        twin.tokens = self.tokens.copy()
+        twin.pages = [self._pool.share(page) for page in self.pages[: pages_for(len(self.tokens))]]
+        twin._keys = self._keys.copy()
+        return twin
+
+    def truncate(self, length: int) -> None:
+        while len(self.pages) > pages_for(length):  # last first, so that a prefix is evicted from its end
+            self._pool.release(self.pages.pop())
+        del self.tokens[length:]
+        del self._keys[length // PAGE_TOKENS :]
+
+    def free(self) -> None:
+        self.truncate(0)
 
 
 class PagedRunner:
+    """The fast path: our own decoder, on pages."""
+
     speculates = True
 
     def __init__(self, decoder: Decoder, page_count: int) -> None:
-        self.decoder, self.pool = decoder, PagePool(page_count)
-        self.context, self.max_rows = min(decoder.architecture.context, page_count * PAGE_TOKENS), decoder.max_rows
+        self.decoder = decoder
+        self.pool = PagePool(page_count, decoder.program.copy_page)
+        self.context = min(decoder.architecture.context, page_count * PAGE_TOKENS)
+        self.max_rows = decoder.max_rows
         decoder.program.allocate_pages(page_count)
 
-    def open(self, adapter: Adapter) -> PagedCache:
-        return PagedCache(adapter)
+    def open(self, adapter: Adapter, tenant: str) -> PagedCache:
+        return PagedCache(self.pool, adapter, tenant)
 
-    def reuse(self, cache: PagedCache, tokens: Sequence[int], limit: int) -> None:
-        for index in range(len(cache.keys), limit // PAGE_TOKENS):
-            key = cache.next_key(tokens)
-            if (page := self.pool.find(key)) is None:
-                return
-            replaced, cache.pages[index : index + 1] = cache.pages[index : index + 1], [self.pool.share(page)]
-            for own in replaced:
-                self.pool.release(own)
-            cache.keys.append(key)
-            cache.tokens += tokens[len(cache.tokens) : (index + 1) * PAGE_TOKENS]
+    def can_hold(self, lengths: Iterable[int]) -> bool:
+        return sum(map(pages_for, lengths)) <= self.pool.count
 
-    def reserve(self, cache: PagedCache, length: int) -> bool:
-        pool, last = self.pool, len(cache.keys)  # the page that is written next
-        copy = last < len(cache.pages) and pool.is_shared(cache.pages[last])
-        missing = max(0, pages_for(length) - len(cache.pages))
-        if missing + copy > pool.count - pool.in_use:
-            return False
-        if copy:
-            shared, cache.pages[last] = cache.pages[last], pool.take()
-            self.decoder.program.copy_page(shared, cache.pages[last])
-            pool.release(shared)
-        elif last < len(cache.pages):
-            pool.forget(cache.pages[last])  # it may have been full before a truncation
-        cache.pages += [pool.take() for _ in range(missing)]
-        return True
+    def page_use(self) -> PageUse:
+        return PageUse(self.pool.count, self.pool.in_use)
 
-    def forward(self, chunks: Sequence[Chunk]) -> Sequence[np.ndarray | Exception]:
-        runs = [Run(new, len(kv.tokens), scored, kv.pages, kv.adapter, brief) for kv, new, scored, brief in chunks]
+    def forward(self, chunks: Sequence[Chunk]) -> Sequence[Logits | Exception]:
+        paged: Any = chunks
+        runs = [Run(new, len(kv.tokens), scored, kv.pages, kv.adapter, brief) for kv, new, scored, brief in paged]
         try:
             logits = self.decoder.forward(runs)
         except NoRoomError as error:
             return [error] * len(chunks)
-        for cache, tokens, *_ in chunks:
-            cache.tokens += tokens
-            for index in range(len(cache.keys), len(cache.tokens) // PAGE_TOKENS):
-                cache.keys.append(cache.next_key(cache.tokens))
-                self.pool.remember(cache.pages[index], cache.keys[-1])
-        return logits
-
-    def fork(self, cache: PagedCache) -> PagedCache:
-        pages = [self.pool.share(page) for page in cache.pages[: pages_for(len(cache.tokens))]]
-        return PagedCache(cache.adapter, cache.tokens.copy(), pages, cache.keys.copy())
-
-    def truncate(self, cache: PagedCache, length: int) -> None:
-        while len(cache.pages) > pages_for(length):  # last first, so that a prefix is evicted from its end
-            self.pool.release(cache.pages.pop())
-        del cache.tokens[length:], cache.keys[length // PAGE_TOKENS :]
-
-    def free(self, cache: PagedCache) -> None:
-        self.truncate(cache, 0)
+        for chunk in paged:
+            chunk.cache.extend(chunk.tokens)
+        return [Logits(rows["score"], rows["id"]) if rows.dtype.names else Logits(rows) for rows in logits]
 
     def close(self) -> None:
         self.decoder.program.close()

@@ -1,9 +1,19 @@
-"""What the scheduler asks of whatever holds a model and its KV."""
+"""What the engine asks of whatever holds a model and its KV."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
-import numpy as np
+from budwood.backends.interface import Logits
+
+
+class Adapter(Protocol):
+    """An adapter in a runner's own form. The base is the adapter that changes nothing."""
+
+    digest: str  # of its content
+    vocabulary: int
+
+    @property
+    def nbytes(self) -> int: ...
 
 
 class Cache(Protocol):
@@ -11,34 +21,49 @@ class Cache(Protocol):
 
     tokens: list[int]  # those computed so far
 
+    def reuse(self, tokens: Sequence[int], limit: int) -> None:
+        """Advance, up to the position `limit`, over any of `tokens` that another sequence has computed."""
+
+    def reserve(self, length: int) -> bool:
+        """Make room to grow to `length` tokens. False if there is none."""
+
+    def fork(self) -> "Cache":
+        """A copy that takes no room until one of the two grows."""
+
+    def truncate(self, length: int) -> None: ...
+
+    def free(self) -> None: ...
+
 
 class Chunk(NamedTuple):
-    cache: Any
+    """One sequence's part in a step."""
+
+    cache: Cache
     tokens: Sequence[int]  # they follow the cache's
-    scored: int  # how many of the last need logits
-    brief: bool = False  # a runner may give a shortlist of each row in its place
+    scored_rows: int  # how many of the last tokens need logits
+    needs_only_top_scores: bool = False
+
+
+class PageUse(NamedTuple):
+    total: int = 0
+    in_use: int = 0
 
 
 class Runner(Protocol):
     context: int  # the longest sequence that fits both the model and the KV memory
-    max_rows: int
+    max_rows: int  # tokens in one step
     speculates: bool
 
-    def open(self, adapter: Any) -> Cache: ...
+    def open(self, adapter: Adapter, tenant: str) -> Cache:
+        """An empty cache. It reuses only what was computed for the same tenant."""
 
-    def reuse(self, cache: Any, tokens: Sequence[int], limit: int) -> None:
-        """Advance the cache, up to `limit`, over any of `tokens` that another sequence has computed."""
+    def can_hold(self, lengths: Iterable[int]) -> bool:
+        """Whether the KV memory has room for sequences of these lengths, even if they share nothing."""
 
-    def reserve(self, cache: Any, length: int) -> bool:
-        """Make room to extend the cache to `length`. False if there is none."""
+    def page_use(self) -> PageUse:
+        """For metrics."""
 
-    def forward(self, chunks: Sequence[Chunk]) -> Sequence[np.ndarray | Exception]:
-        """Each chunk's logits, float32 [scored, vocabulary], which are the caller's until the next call; or why not."""
-
-    def fork(self, cache: Any) -> Cache: ...
-
-    def truncate(self, cache: Any, length: int) -> None: ...
-
-    def free(self, cache: Any) -> None: ...
+    def forward(self, chunks: Sequence[Chunk]) -> Sequence[Logits | Exception]:
+        """Each chunk's logits, which are the caller's until the next call; or why there are none."""
 
     def close(self) -> None: ...

@@ -1,122 +1,82 @@
 """Decides which tokens each step computes. A step spends a budget of rows on the tokens that lack KV."""
 
-from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
-
-from budwood.engine.runner import Cache, Chunk, Runner
-
-MAX_RUNNING = 128
+from budwood.engine.admission import Admission
+from budwood.engine.runner import Chunk, Runner
+from budwood.engine.sequences import MAX_RUNNING, Sequence
 
 
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    scored: int  # logits are still needed for this position and those after it
-    adapter: Any
-    job: Any = None
-    cache: Cache | None = None  # None while waiting
-    draft: list[int] = field(default_factory=list)  # guesses at what follows, checked if there is room
-    reused: int = 0  # tokens that the prefix cache supplied
-    brief: bool = False  # only the highest scores matter to it
-
-    @property
-    def computed(self) -> int:
-        return len(self.cache.tokens) if self.cache else 0
-
-    @property
-    def pending(self) -> int:
-        """0 for a beam that waits for its siblings."""
-        return len(self.tokens) - self.computed if self.scored < len(self.tokens) else 0
-
-
-class Scheduler:
+class Scheduler(Admission):
     def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
-        self._steps = 0
+        super().__init__(runner)
+        self._max_rows = runner.max_rows
+        self._step = 0
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def schedule(self) -> dict[Sequence, Chunk]:
+        """First a row for each decoding sequence, then prompts, then guesses."""
+        self._step += 1
+        self.make_room()
+        self.admit()
+        decoding, reading = self._candidates()
 
-    def fork(self, parent: Sequence) -> Sequence:
-        child = Sequence(parent.tokens.copy(), parent.scored, parent.adapter, parent.job, brief=parent.brief)
-        if parent.cache:
-            child.cache = self.runner.fork(parent.cache)
-            self.running.insert(self.running.index(parent) + 1, child)
+        half = self._max_rows // 2
+        most_decoding = min(MAX_RUNNING, self._max_rows - half if reading else self._max_rows)
+        rows = dict.fromkeys(decoding[:most_decoding], 1)
+        spare_rows = self._max_rows - len(rows)
+        if rows:
+            spare_rows = min(spare_rows, half)  # bounds how long prompts delay the streams
+
+        for sequence in reading:
+            if not spare_rows:
+                break
+            _catch_up(sequence)
+            rows[sequence] = min(spare_rows, sequence.pending_tokens)
+            spare_rows -= rows[sequence]
+
+        batch = {}
+        for sequence, count in rows.items():
+            batch[sequence] = _chunk(sequence, count, most_guesses=spare_rows)
+            spare_rows -= len(batch[sequence].tokens) - count
+            sequence.last_step = self._step
+        return batch
+
+    def _candidates(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The sequences that lack one token's KV, and those that lack more. In both lists, parties take turns."""
+        decoding: list[tuple[int, Sequence]] = []  # each with its turn within its party
+        reading: list[tuple[int, Sequence]] = []
+        for party in self.parties.values():
+            own_decoding = [sequence for sequence in party.running if sequence.pending_tokens == 1]
+            own_decoding.sort(key=lambda sequence: (sequence.last_step, len(sequence.tokens)))
+            own_reading = [sequence for sequence in party.running if sequence.pending_tokens > 1]
+            decoding += enumerate(own_decoding[: party.sequences_a_step])
+            reading += enumerate(own_reading[: party.sequences_a_step])
+        decoding.sort(key=lambda entry: (entry[0], entry[1].last_step))
+        if self._step % 2:  # on alternate steps a short prompt may pass a long one
+            reading.sort(key=lambda entry: (entry[0], entry[1].pending_tokens))
         else:
-            self.waiting.appendleft(child)
-        return child
-
-    def remove(self, sequence: Sequence) -> None:
-        if sequence.cache:
-            self.runner.free(sequence.cache)
-            sequence.cache = None
-            self.running.remove(sequence)
-        else:
-            self.waiting.remove(sequence)
+            reading.sort(key=lambda entry: entry[0])
+        return [sequence for _, sequence in decoding], [sequence for _, sequence in reading]
 
     def drop_rejected(self, sequence: Sequence) -> None:
         """After a draft was checked, keep the KV of accepted tokens alone."""
-        if sequence.computed >= len(sequence.tokens):
-            self.runner.truncate(sequence.cache, len(sequence.tokens) - 1)
+        if sequence.cache and sequence.computed_tokens >= len(sequence.tokens):
+            sequence.cache.truncate(len(sequence.tokens) - 1)
 
-    def schedule(self) -> list[tuple[Sequence, Chunk]]:
-        self._steps += 1
-        while True:
-            self._make_room()
-            self._admit()
-            if (batch := self._spend()) or not self.running:
-                return batch
-            self._preempt(self.running[-1])  # only waiting beams hold pages, and their siblings need them
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.remove(sequence)
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
+def _catch_up(sequence: Sequence) -> None:
+    """Another sequence may have computed more of this prompt since it started."""
+    assert sequence.cache
+    before = sequence.computed_tokens
+    sequence.cache.reuse(sequence.tokens, sequence.first_unscored)
+    sequence.cached_tokens += sequence.computed_tokens - before
 
-    def _make_room(self) -> None:
-        """The newest sequences give way to the oldest, so that one always finishes."""
-        for sequence in self.running.copy():
-            while sequence.cache and sequence.pending and not self.runner.reserve(sequence.cache, len(sequence.tokens)):
-                self._preempt(self.running[-1])
 
-    def _admit(self) -> None:
-        """In order of arrival, with room for the whole prompt."""
-        while len(self.running) < MAX_RUNNING and (sequence := next((s for s in self.waiting if s.pending), None)):
-            cache = self.runner.open(sequence.adapter)
-            self.runner.reuse(cache, sequence.tokens, sequence.scored)
-            if not self.runner.reserve(cache, len(sequence.tokens)):
-                self.runner.free(cache)
-                return
-            sequence.cache, sequence.reused = cache, sequence.reused + len(cache.tokens)
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-
-    def _spend(self) -> list[tuple[Sequence, Chunk]]:
-        budget = self.runner.max_rows
-        rows = dict.fromkeys([sequence for sequence in self.running if sequence.pending == 1][:budget], 1)
-        prompts = [sequence for sequence in self.running if sequence.pending > 1]
-        budget = min(budget - len(rows), budget // 2 if rows else budget)  # bounds how long prompts delay the streams
-        if self._steps % 2:  # on alternate steps a short prompt may pass a long one
-            prompts.sort(key=lambda sequence: sequence.pending // self.runner.max_rows)
-        for sequence in prompts:
-            if budget:
-                before = sequence.computed
-                self.runner.reuse(sequence.cache, sequence.tokens, sequence.scored)
-                sequence.reused += sequence.computed - before
-                rows[sequence] = min(budget, sequence.pending)
-                budget -= rows[sequence]
-        batch = []
-        for sequence, count in rows.items():
-            start = sequence.computed
-            draft = sequence.draft[:budget] if count == sequence.pending else []
-            if draft and not self.runner.reserve(sequence.cache, start + count + len(draft)):
-                draft = []
-            budget -= len(draft)
-            tokens = sequence.tokens[start : start + count] + draft
-            scored = max(0, start + len(tokens) - sequence.scored)
-            batch.append((sequence, Chunk(sequence.cache, tokens, scored, sequence.brief)))
-        return batch
+def _chunk(sequence: Sequence, count: int, most_guesses: int) -> Chunk:
+    """The next `count` pending tokens, and the draft if they are the last."""
+    assert sequence.cache
+    start = sequence.computed_tokens
+    tokens = sequence.tokens[start : start + count]
+    guesses = sequence.draft[:most_guesses] if count == sequence.pending_tokens else []
+    if guesses and sequence.cache.reserve(start + count + len(guesses)):
+        tokens += guesses
+    scored_rows = max(0, start + len(tokens) - sequence.first_unscored)
+    return Chunk(sequence.cache, tokens, scored_rows, sequence.needs_only_top_scores)

@@ -9,9 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from budwood.api import Model, Stream
-from budwood.api.finetune import Finetune
-from budwood.api.request import Request, make_request
+from budwood.api import Finetune, Model, Request, Stream
 from budwood.errors import BudwoodError
 
 REFRESH_SECONDS = 0.08
@@ -37,8 +35,10 @@ def _requests(model: Model, names: Sequence[str], inputs: Sequence[Any], options
     """A side with no recipe takes the other's, so that a base gets the prompt that its fine-tune gets."""
     finetunes = [model.adapters.get(name) for name in names]
     recipe = next((one.recipe for one in finetunes if one.recipe.source), finetunes[0].recipe)
-    alike: list[Finetune] = [one if one.recipe.source else replace(one, recipe=recipe) for one in finetunes]
-    return [make_request(one, model.context, given, options) for one, given in zip(alike, inputs, strict=False)]
+    alike: list[Finetune] = [
+        one if one.recipe.source else replace(one, recipe=recipe.under(one.recipe)) for one in finetunes
+    ]
+    return [model.prepare(given, adapter=one, **options) for one, given in zip(alike, inputs, strict=False)]
 
 
 async def compare(

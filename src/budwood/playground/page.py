@@ -10,7 +10,6 @@ import gradio as gr
 from budwood.api import Model
 from budwood.errors import BudwoodError
 from budwood.playground.comparison import Side, as_curl, as_python, compare, read_sliders
-from budwood.settings import combine
 
 MAX_FIELDS = 12
 NOBODY = ""
@@ -170,7 +169,7 @@ class Page:
         recipe = finetune.recipe
         fields = [gr.update(label=name, value=default or "", visible=True) for name, default in recipe.fields.items()]
         fields += [gr.update(visible=False) for _ in range(MAX_FIELDS)]
-        own = combine(finetune.defaults, recipe.generation, {}, recipe.limits)
+        own = finetune.settings({})
         length = min(own.max_new_tokens, 256, self._model.context // 2)
         sliders = [min(own.temperature, 2) * own.do_sample, own.top_p, min(max(own.top_k, 0), 200), length]
         hint = (
@@ -186,7 +185,8 @@ class Page:
         options = read_sliders(sliders) | ({"raw": True} if mode == "text" else {})
         url = request.headers.get("origin") or f"http://{request.headers['host']}"
         code: dict[Any, Any] = {}
-        async with aclosing(compare(self._model, names, inputs, options)) as comparison:
+        private = {"cache_salt": f"page {request.session_hash}"}  # visitors share a password, but no cache
+        async with aclosing(compare(self._model, names, inputs, options | private)) as comparison:
             async for sides in comparison:
                 if not code and sides[0].prompt:
                     code[self._curl] = as_curl(url, self._needs_key, names[0], inputs[0], options)

@@ -1,22 +1,21 @@
 """An input to the token ids of its prompt, in the format that the fine-tune was trained on."""
 
-import json
-import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from budwood.errors import RequestError, suggestion
+from budwood.errors import RequestError
+from budwood.recipes.inputs import EMPTY, Conversation, Fields, Input, TokenIds, read_input
 from budwood.recipes.recipe import Recipe
-from budwood.text.chat import ChatFormat, Message, read_messages
-from budwood.text.codec import Codec
-from budwood.text.literal import Literal, unmarked
+from budwood.text.chat import Message
+from budwood.text.json_text import as_text, texts_in
+from budwood.text.language import Language
+from budwood.text.literal import unmarked
+from budwood.text.slices import Encode, count_tokens, split_off_end
 from budwood.text.templates import RECIPE, render
 
 MAX_CHARACTERS = 4_000_000
+CHARACTERS_A_TOKEN = 4  # a first guess
 
 
 @dataclass(frozen=True)
@@ -24,156 +23,145 @@ class Prompt:
     text: str
     token_ids: list[int]
     messages: list[Message] | None = None
-    trimmed: int = 0  # tokens left out
+    trimmed_tokens: int = 0
+    supplied: Sequence[Any] | None = None  # the client's texts and JSON values in it; None if all of it is the client's
 
 
 @dataclass(frozen=True)
 class Framing:
-    """What a request says about its prompt, besides the input."""
+    """What a request says about its prompts, besides the inputs."""
 
     raw: bool = False
     tools: list[Any] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    truncate: int | None = None  # the request's own rule for trimming
 
 
-class TooLongError(RequestError):
-    def __init__(self, size: str, limit: int) -> None:
-        super().__init__(f"The prompt has {size}, and there is room for {limit} tokens.", "inputs")
+class _Rendered(NamedTuple):
+    text: str  # with typed control tokens marked
+    messages: list[Message] | None = None
+
+
+class _Encoded(NamedTuple):
+    """Of a text that is far too long, only the end is tokenised."""
+
+    ids: list[int]
+    skipped: list[str]  # the slices before that end
 
 
 class Prompter:
-    def __init__(self, recipe: Recipe, codec: Codec, chat: ChatFormat, literal: Literal) -> None:
-        self._recipe, self._rules, self._codec, self._chat, self._literal = recipe, recipe.prompt, codec, chat, literal
-        self._is_chat = self._rules.system is not None or self._rules.user is not None
-        self.formats_strings = self._is_chat or self._rules.string is not None
+    """For the inputs of one request."""
 
-    def build(self, given: Any, framing: Framing, limit: int, truncate: int | None = None) -> Prompt:
-        """At most `limit` tokens, by the recipe's rule for trimming. `truncate` is the request's own such rule."""
-        given = self._interpret(given, framing)
-        keeps_end = truncate is not None or self._rules.trim == "keep-end"
-        trims_field = isinstance(given, dict) and self._rules.trim == "field" and truncate is None
-        prompt = self._render(given, framing, None if keeps_end or trims_field else limit)
-        if keeps_end:
-            prompt = self._keep_end(prompt, min(truncate or limit, limit))
-        elif trims_field and len(prompt.token_ids) > limit:
-            prompt = self._shorten_field(prompt, given, partial(self._render, framing=framing), limit)
-        if len(prompt.token_ids) > limit:
-            raise TooLongError(f"{len(prompt.token_ids)} tokens", limit)
+    def __init__(self, recipe: Recipe, language: Language, framing: Framing) -> None:
+        self._recipe = recipe
+        self._rules = recipe.prompt
+        self._language = language
+        self._framing = framing
+        self._tools = language.literal.protect(framing.tools)
+        self._variables = language.literal.protect(dict(framing.variables))
+
+    def build(self, given: Any, limit: int) -> Prompt:
+        """At most `limit` tokens, by the request's rule for trimming or else the recipe's."""
+        read = read_input(given, self._recipe, self._framing.raw)
+        rendered = self._render(read)
+        if self._framing.truncate is not None or self._rules.trim == "keep-end":
+            prompt = self._keep_end(read, rendered, min(self._framing.truncate or limit, limit))
+        else:
+            prompt = self._keep_whole(read, rendered, limit)
         if not prompt.token_ids or not prompt.text:
-            raise RequestError("The prompt is empty.", "inputs")
+            raise RequestError(EMPTY, "inputs")
         return prompt
 
-    def _interpret(self, given: Any, framing: Framing) -> Any:
-        """To raw text, an array of ids, a list of messages, or a dict of every field."""
-        rules = self._rules
-        given = given.tolist() if isinstance(given, np.ndarray) else given
-        if isinstance(given, list | tuple) and all(
-            type(i) is not bool and isinstance(i, numbers.Integral) for i in given
-        ):
-            if any(not 0 <= token < 2**31 for token in given):
-                raise RequestError("A token id is negative or far too large.", "inputs")
-            if not given or rules.other_values == "refuse" or framing.raw:
-                return np.array(given, np.int64)
-        if isinstance(given, str):
-            if not given:
-                raise RequestError("The prompt is empty.", "inputs")
-            if framing.raw or not self.formats_strings:
-                return given
-            return self._fill({rules.string: given}) if rules.string else [{"role": "user", "content": given}]
-        if isinstance(given, list | tuple) and all(isinstance(message, Mapping) for message in given):
-            messages = read_messages(given)
-            return self._from_messages(messages) if rules.messages and not framing.raw else messages
-        required = {name for name, default in self._recipe.fields.items() if default is None}
-        if rules.other_values == "text" and not (isinstance(given, Mapping) and required <= given.keys()):
-            return self._interpret(_as_text(given), framing)
-        if isinstance(given, Mapping) and self._recipe.fields:
-            return self._fill(given)
-        kinds = "a string, chat messages" + (", the recipe's fields" if self._recipe.fields else "")
-        raise RequestError(f"An input is {kinds} or token ids, not {given!a:.60}.", "inputs")
-
-    def _fill(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        known = self._recipe.fields
-        for name in given.keys() - known.keys() if self._rules.other_values == "refuse" else ():
-            hint = suggestion(str(name), known) or f" It has {', '.join(known)}."
-            raise RequestError(f"The recipe has no field {name!a:.60}.{hint}", "inputs")
-        fields = {name: default if given.get(name) is None else given[name] for name, default in known.items()}
-        if missing := [name for name, value in fields.items() if value is None]:
-            raise RequestError(f"The recipe needs the field {missing[0]!r}.", missing[0])
-        return fields
-
-    def _from_messages(self, messages: list[Message]) -> dict[str, Any]:
-        places, roles = self._rules.messages, [message["role"] for message in messages]
-        if len(set(roles)) < len(roles) or not places.keys() >= set(roles):
-            allowed = " and ".join(f"one {role} message" for role in places)
-            raise RequestError(f"This fine-tune's prompt format has room for {allowed}, and no more.", "messages")
-        fields: dict[str, str] = {}
-        for message in messages:
-            name = places[message["role"]]
-            fields[name] = "\n\n".join(filter(None, (fields.get(name), message["content"])))
-        return self._fill(fields)
-
-    def _render(self, given: Any, framing: Framing, limit: int | None = None) -> Prompt:
-        codec, rules, protect = self._codec, self._rules, self._literal.protect
-        if isinstance(given, np.ndarray):
-            return Prompt(codec.decode(given.tolist()) or " ", given.tolist())
-        if _characters(given) > MAX_CHARACTERS:
+    def _render(self, read: Input) -> _Rendered:
+        if isinstance(read, TokenIds):
+            return _Rendered(self._language.codec.decode(read.ids) or " ")
+        if sum(map(len, texts_in(read if isinstance(read, str) else read.supplied))) > MAX_CHARACTERS:
             raise RequestError(f"An input may have at most {MAX_CHARACTERS} characters.", "inputs")
-        text, messages = given, None
-        if not isinstance(given, str):
-            is_fields = isinstance(given, dict)
-            values = {name: codec.special_tokens.get(name, "") for name in ("bos_token", "eos_token")}
-            values |= protect(given if is_fields else {k: v for k, v in self._recipe.fields.items() if v is not None})
-            if is_fields and rules.template is not None:
-                if framing.tools:
-                    raise RequestError("This fine-tune's prompt format has no place for tools.", "tools")
-                text = render(RECIPE, rules.template, values)
-            else:
-                messages = (
-                    [{"role": "user", "content": render(RECIPE, rules.user or "", values)}]
-                    if is_fields
-                    else protect(given)
-                )
-                if rules.system is not None and not framing.raw and all(m["role"] != "system" for m in messages):
-                    messages.insert(0, {"role": "system", "content": render(RECIPE, rules.system, values)})
-                text = self._chat.render(messages, protect(framing.tools), protect(dict(framing.variables)))
-                messages = [message | {"content": unmarked(message["content"])} for message in messages]
-        if limit is not None and len(text) > 16 * limit and len(unmarked(text)) > codec.longest_token * limit:
-            raise TooLongError(f"{len(text)} characters", limit)
-        return Prompt(unmarked(text), self._literal.encode(text, add_special_tokens=messages is None), messages)
+        if isinstance(read, str):
+            return _Rendered(read)
 
-    def _keep_end(self, prompt: Prompt, limit: int) -> Prompt:
-        ids = prompt.token_ids
-        if len(ids) <= limit:
+        protect = self._language.literal.protect
+        values = {name: self._language.codec.special_tokens.get(name, "") for name in ("bos_token", "eos_token")}
+        if isinstance(read, Conversation):
+            values |= protect({name: value for name, value in self._recipe.fields.items() if value is not None})
+            return self._render_chat(protect(read.messages), values)
+        values |= protect(read.values)
+        if self._rules.template is None:
+            return self._render_chat(
+                [{"role": "user", "content": render(RECIPE, self._rules.user or "", values)}], values
+            )
+        if self._tools:
+            raise RequestError("This fine-tune's prompt format has no place for tools.", "tools")
+        return _Rendered(render(RECIPE, self._rules.template, values))
+
+    def _render_chat(self, messages: list[Message], values: Mapping[str, Any]) -> _Rendered:
+        has_system = any(message["role"] == "system" for message in messages)
+        if self._rules.system is not None and not self._framing.raw and not has_system:
+            messages = [{"role": "system", "content": render(RECIPE, self._rules.system, values)}, *messages]
+        text = self._language.chat.render(messages, self._tools, self._variables)
+        return _Rendered(text, [message | {"content": unmarked(message["content"])} for message in messages])
+
+    def _encode(self, read: Input, rendered: _Rendered, limit: int) -> _Encoded:
+        if isinstance(read, TokenIds):
+            return _Encoded(read.ids, [])
+        skipped, end = split_off_end(rendered.text, limit, self._language.literal.encode)
+        return _Encoded(self._encoder(rendered)(end), skipped)
+
+    def _encoder(self, rendered: _Rendered) -> Encode:
+        """A chat template writes its own BOS."""
+        return self._language.literal.encode if rendered.messages else self._language.literal.encode_prompt
+
+    def _token_count(self, encoded: _Encoded) -> int:
+        return len(encoded.ids) + count_tokens(encoded.skipped, self._language.literal.encode)
+
+    def _prompt(self, read: Input, rendered: _Rendered, ids: list[int]) -> Prompt:
+        supplied = None
+        if isinstance(read, Conversation | Fields):
+            framing = [self._framing.tools, self._framing.variables] if rendered.messages else []
+            supplied = [*read.supplied, *filter(None, framing)]
+        return Prompt(unmarked(rendered.text), ids, rendered.messages, supplied=supplied)
+
+    def _keep_whole(self, read: Input, rendered: _Rendered, limit: int) -> Prompt:
+        encoded = self._encode(read, rendered, limit)
+        if len(encoded.ids) <= limit:
+            return self._prompt(read, rendered, encoded.ids)
+        if isinstance(read, Fields) and self._rules.trim_field and (shorter := self._shorten_field(read, limit)):
+            return replace(shorter, trimmed_tokens=self._token_count(encoded) - len(shorter.token_ids))
+        size = f"{len(unmarked(rendered.text))} characters" if encoded.skipped else f"{len(encoded.ids)} tokens"
+        raise RequestError(f"The prompt has {size}, and there is room for {limit} tokens.", "inputs")
+
+    def _keep_end(self, read: Input, rendered: _Rendered, limit: int) -> Prompt:
+        codec = self._language.codec
+        encoded = self._encode(read, rendered, limit)
+        prompt = self._prompt(read, rendered, encoded.ids)
+        if len(encoded.ids) <= limit:
             return prompt
-        start = ids[:1] if ids[0] == self._codec.bos_id and limit > 1 else []
-        kept = start + ids[len(ids) - limit + len(start) :]
-        return Prompt(self._codec.decode(kept[len(start) :]), kept, prompt.messages, len(ids) - limit)
+        first, *_ = self._encoder(rendered)(encoded.skipped[0]) if encoded.skipped else encoded.ids
+        start = [first] if first == codec.bos_id and limit > 1 else []
+        end = encoded.ids[len(start) - limit :]
+        return replace(
+            prompt, text=codec.decode(end), token_ids=start + end, trimmed_tokens=self._token_count(encoded) - limit
+        )
 
-    def _shorten_field(
-        self, whole: Prompt, fields: dict[str, Any], build: Callable[[Any], Prompt], limit: int
-    ) -> Prompt:
-        """Keeps the field's beginning."""
-        name, prompt = str(self._rules.trim_field), whole
-        text = _as_text(fields[name])
-        fits, too_long = -1, min(len(text), limit * self._codec.longest_token)  # lengths in characters
-        guess = min(4 * limit, too_long // 2)
-        while too_long - fits > 1:
-            tried = build(fields | {name: text[:guess]})
-            if len(tried.token_ids) <= limit:
-                fits, prompt = guess, tried
-            else:
+    def _shorten_field(self, read: Fields, limit: int) -> Prompt | None:
+        """Keeps as much of the field's beginning as fits, by bisection. None if the rest is too long already."""
+        name = str(self._rules.trim_field)
+        text = as_text(read.values[name])
+        best = None
+        fitting = -1  # these are lengths in characters
+        too_long = min(len(text), limit * self._language.codec.longest_token)
+        guess = min(CHARACTERS_A_TOKEN * limit, too_long // 2)
+        while too_long - fitting > 1:
+            supplied = [text[:guess] if value == read.values[name] else value for value in read.supplied]
+            shorter = Fields(read.values | {name: text[:guess]}, supplied)
+            rendered = self._render(shorter)
+            ids = self._encode(shorter, rendered, limit).ids
+            if len(ids) > limit:
                 too_long = guess
-            guess = len(text) if len(tried.token_ids) == limit else min((fits + too_long) // 2, 2 * guess + 1)
-            if guess == len(text):
+            else:
+                fitting = guess
+                best = self._prompt(shorter, rendered, ids)
+            if len(ids) == limit:
                 break
-        return replace(prompt, trimmed=len(whole.token_ids) - len(prompt.token_ids))
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _characters(value: Any) -> int:
-    if isinstance(value, list | dict):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
+            guess = min((fitting + too_long) // 2, 2 * guess + 1)
+        return best

@@ -13,7 +13,7 @@ import jinja2.meta
 from budwood.checkpoints.locate import Name
 from budwood.checkpoints.quantize import read_quantization
 from budwood.errors import BudwoodError, LoadError, first_line, suggestion
-from budwood.settings import POSITIVE, RULES, read_settings, read_value
+from budwood.settings import BANS, POSITIVE, RULES, read_settings, read_value
 from budwood.text.files import read_text
 from budwood.text.templates import RECIPE
 
@@ -51,6 +51,10 @@ class PromptRules:
     trim_field: str | None = None
     other_values: str = "refuse"
 
+    @property
+    def formats_strings(self) -> bool:
+        return self.system is not None or self.user is not None or self.string is not None
+
 
 @dataclass(frozen=True)
 class OutputRules:
@@ -81,6 +85,20 @@ class Recipe:
     aliases: Mapping[str, str] = field(default_factory=dict)  # a request's own name for a setting: ours
     output: OutputRules = OutputRules()
     reply: ReplyShape | None = None
+
+    @property
+    def required_fields(self) -> list[str]:
+        return [name for name, default in self.fields.items() if default is None]
+
+    def under(self, operator: "Recipe") -> "Recipe":
+        """With the bans and limits of an operator's recipe too."""
+        bans = {
+            name: tuple(dict.fromkeys((*self.generation.get(name, ()), *operator.generation[name])))
+            for name in BANS
+            if name in operator.generation
+        }
+        limits = {name: min(most, self.limits.get(name, most)) for name, most in operator.limits.items()}
+        return replace(self, generation={**self.generation, **bans}, limits={**self.limits, **limits})
 
 
 def built_in_names() -> list[str]:

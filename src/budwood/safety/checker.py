@@ -1,8 +1,11 @@
 """What a checker is, and what the built-in ones share."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
+
+CURRENT_TENANT = ContextVar("tenant", default="")  # whose text is being checked, for a checker that caches
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,10 @@ class Verdict:
         if self.error:
             return f"could not judge ({self.error})"
         scores = ", ".join(f"{name} {score:.3g}" for name, score in self.scores.items())
-        flagged = f" for {', '.join(self.categories)}" * bool(self.categories)
-        return ("safe" if self.safe else "unsafe") + flagged + f" ({scores})" * bool(scores)
+        report = "safe" if self.safe else "unsafe"
+        if self.categories:
+            report += f" for {', '.join(self.categories)}"
+        return f"{report} ({scores})" if scores else report
 
 
 @runtime_checkable
@@ -49,7 +54,10 @@ def pieces(text: str, offsets: Sequence[tuple[int, int]], size: int) -> list[str
 def worst(name: str, verdicts: Iterable[Verdict]) -> Verdict:
     """Of the pieces of one text."""
     found = list(verdicts)
-    scores = {key: max(verdict.scores.get(key, 0) for verdict in found) for one in found for key in one.scores}
+    scores: dict[str, float] = {}
+    for verdict in found:
+        for key, score in verdict.scores.items():
+            scores[key] = max(score, scores.get(key, score))
     categories = list(dict.fromkeys(category for verdict in found for category in verdict.categories))
     return Verdict(name, all(verdict.safe for verdict in found), categories, scores)
 

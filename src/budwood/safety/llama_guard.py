@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from budwood.errors import LoadError
-from budwood.safety.checker import NoVerdictError, Verdict, pieces, worst
+from budwood.safety.checker import CURRENT_TENANT, NoVerdictError, Verdict, pieces, worst
 
 WINDOW = 2048  # tokens of text in one question
 ANSWER_TOKENS = 32
@@ -34,7 +34,10 @@ class LlamaGuard:
     def check(self, text: str, prompt: str | None) -> Verdict:
         before = [] if prompt is None else self._pieces(prompt)[-1:]
         questions = [_turns(*before, piece) for piece in self._pieces(text)]
-        results = self._model.generate_many(questions, do_sample=False, max_new_tokens=ANSWER_TOKENS, logprobs=0)
+        salt = CURRENT_TENANT.get()  # its model has a prefix cache too
+        results = self._model.generate_many(
+            questions, do_sample=False, max_new_tokens=ANSWER_TOKENS, logprobs=0, cache_salt=salt
+        )
         return worst(self.name, map(self._read, results))
 
     def _read(self, result: Any) -> Verdict:

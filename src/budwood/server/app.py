@@ -1,8 +1,8 @@
 """The routes."""
 
-import asyncio
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -15,17 +15,21 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from budwood import __version__
 from budwood.api import Model
-from budwood.errors import BudwoodError, EngineError, UnknownAdapterError, needs_extra
+from budwood.errors import BudwoodError, UnknownAdapterError, needs_extra
 from budwood.server import openai, tgi
-from budwood.server.bodies import documented, read_body, validate
-from budwood.server.errors import HttpError, error_response
-from budwood.server.guard import PLAYGROUND, Access, Guard, holds_key
+from budwood.server.access import PLAYGROUND, Access, AccessCheck, holds_key
+from budwood.server.bodies import documented, parse_body, read_bytes, validate
+from budwood.server.call import Call, Json
+from budwood.server.errors import CLIENT_HUNG_UP, HttpError, error_response
+from budwood.server.exchange import Exchange
 from budwood.server.metrics import RequestLog
 from budwood.server.openai_requests import ChatBody, CompletionBody
-from budwood.server.service import Exchange, Service
+from budwood.server.service import Service
+from budwood.settings import MAX_QUEUE
 
 HEALTH_PATHS = ("/health", "/ping", "/")
 NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
@@ -46,78 +50,90 @@ def import_playground() -> ModuleType:
         return import_module("budwood.playground.mounting")
 
 
-def make_app(model: Model, access: Access | None, max_queue: int = 512, with_playground: bool = False) -> FastAPI:
+def make_app(model: Model, access: Access | None, max_queue: int = MAX_QUEUE, with_playground: bool = False) -> FastAPI:
     """`access` is None for a replica, whose callers have been checked already."""
     app = FastAPI(title="budwood", version=__version__, redoc_url=None, telemetry=NO_TELEMETRY)
     app.state.service = service = Service(model, max_queue)
     _add_generation(app, service)
-    _add_information(app, service, max_queue)
+    _add_information(app, service)
     _add_administration(app, service, access.admin_key if access else None)
     if with_playground:
-        import_playground().mount(app, PLAYGROUND, model, needs_key=bool(access and access.api_key))
+        import_playground().mount(app, PLAYGROUND, model, needs_key=bool(access and access.api_keys))
     add_error_replies(app)
     if access:
-        add_guard(app, access)
+        add_access_check(app, access)
     app.add_middleware(RequestLog, metrics=service.metrics)
     return app
 
 
 def add_error_replies(app: FastAPI) -> None:
     async def answer_error(request: Request, error: Exception) -> Response:
-        return (
-            Response(status_code=499)
-            if isinstance(error, ClientDisconnect)
-            else error_response(error, request.scope["path"])
-        )
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=CLIENT_HUNG_UP)
+        return error_response(error, request.scope["path"])
 
     for kind in (BudwoodError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, answer_error)
 
 
-def add_guard(app: FastAPI, access: Access) -> None:
-    app.add_middleware(Guard, access=access)
+def add_access_check(app: FastAPI, access: Access) -> None:
+    app.add_middleware(AccessCheck, access=access)
     if access.origins:
-        everything = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)  # type: ignore[arg-type]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        )
 
 
-async def _invoke(exchange: Exchange, body: dict[str, Any]) -> Any:
-    if "inputs" not in body and ("messages" in body or "prompt" in body):
-        return await openai.complete(exchange, body, is_chat="messages" in body)
-    return await tgi.generate(exchange, body, in_array=True)
+class Delegated(Response):
+    """What a route returns to have an ASGI application read the request and answer it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+
+
+def _sagemaker_protocol(body: Json) -> type[Call]:
+    if "inputs" in body:
+        return tgi.RootCall
+    if "messages" in body:
+        return openai.ChatCall
+    return openai.CompletionCall if "prompt" in body else tgi.RootCall
 
 
 def _add_generation(app: FastAPI, service: Service) -> None:
-    def add(path: str, summary: str, handler: Any, body: dict[str, Any]) -> None:
+    def add_choice(path: str, summary: str, protocol_for: Callable[[Json], type[Call]], body: Json) -> None:
+        async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+            with service.capacity.seat() as seat:
+                await Exchange(service, seat, scope, send).run(protocol_for, receive)
+
         async def route() -> Response:
-            return Exchange(service, handler)
+            return Delegated(answer)
 
         app.post(path, summary=summary, openapi_extra=body)(route)
 
-    completion, chat = documented(CompletionBody, ""), documented(ChatBody, "")
-    body = documented(tgi.GenerateBody, "parameters")
-    add("/v1/completions", "OpenAI: complete a text", partial(openai.complete, is_chat=False), completion)
-    add("/v1/chat/completions", "OpenAI: answer a chat", partial(openai.complete, is_chat=True), chat)
-    add("/generate", "TGI: generate", partial(tgi.generate, in_array=False), body)
-    add("/generate_stream", "TGI: stream", partial(tgi.generate, in_array=False, streams=True), body)
-    add("/", "TGI: generate, in an array or as a stream", partial(tgi.generate, in_array=True), body)
-    add("/predict", "Inference Endpoints: the same as /", partial(tgi.generate, in_array=True), body)
-    add("/invocations", "SageMaker: the body of /, or of either OpenAI route", _invoke, body)
+    def add(path: str, summary: str, protocol: type[Call], body: Json) -> None:
+        add_choice(path, summary, lambda _: protocol, body)
 
-    async def tokenize(_: Exchange, given: dict[str, Any]) -> Any:
-        body = validate(tgi.TokenizeBody, given)
-        finetune = await service.finetune((body.parameters or {}).get("adapter_id"))
-        return await asyncio.to_thread(tgi.tokenize, finetune, body.inputs)
-
-    add("/tokenize", "TGI: the tokens of a raw text", tokenize, documented(tgi.TokenizeBody))
+    tgi_body = documented(tgi.GenerateBody, "parameters")
+    add("/v1/completions", "OpenAI: complete a text", openai.CompletionCall, documented(CompletionBody, ""))
+    add("/v1/chat/completions", "OpenAI: answer a chat", openai.ChatCall, documented(ChatBody, ""))
+    add("/generate", "TGI: generate", tgi.GenerateCall, tgi_body)
+    add("/generate_stream", "TGI: stream", tgi.GenerateStreamCall, tgi_body)
+    add("/", "TGI: generate, in an array or as a stream", tgi.RootCall, tgi_body)
+    add("/predict", "Inference Endpoints: the same as /", tgi.RootCall, tgi_body)
+    add_choice("/invocations", "SageMaker: the body of /, or of either OpenAI route", _sagemaker_protocol, tgi_body)
+    add("/tokenize", "TGI: the tokens of a raw text", tgi.TokenizeCall, documented(tgi.TokenizeBody))
 
 
-def _add_information(app: FastAPI, service: Service, max_queue: int) -> None:
-    model, started = service.model, int(time.time())
+def _add_information(app: FastAPI, service: Service) -> None:
+    model = service.model
+    started = int(time.time())
 
     async def health() -> Response:
-        if model.engine.failure:
-            raise EngineError(str(model.engine.failure))
+        model.check_health()
         return PlainTextResponse("Ok")
 
     for path in HEALTH_PATHS:
@@ -125,7 +141,7 @@ def _add_information(app: FastAPI, service: Service, max_queue: int) -> None:
 
     @app.get("/info", summary="TGI: the model and its limits")
     async def info() -> Response:
-        return JSONResponse(tgi.info(model, max_queue))
+        return JSONResponse(tgi.info(model, service.capacity.max_queue))
 
     @app.get("/metrics", summary="Prometheus metrics")
     async def metrics() -> Response:
@@ -159,12 +175,12 @@ def _add_administration(app: FastAPI, service: Service, admin_key: str | None) -
             raise HttpError(403, "To load and unload adapters, start the server with --admin-key.")
         if not holds_key(request.headers, admin_key):
             raise HttpError(401, "Send the admin key in the header `Authorization: Bearer KEY`.")
-        return await read_body(request)
+        return parse_body(await read_bytes(request))
 
     @app.post("/v1/load_lora_adapter", summary="Load or replace an adapter", openapi_extra=documented(LoadBody))
     async def load_adapter(request: Request) -> Response:
         body = validate(LoadBody, await read_as_admin(request))
-        await service.load(
+        await service.loads.run(
             partial(service.model.add_adapter, body.lora_name, body.lora_path, replace=body.load_inplace)
         )
         return PlainTextResponse(f"Loaded the adapter {body.lora_name}.")

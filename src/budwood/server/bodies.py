@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pydantic
@@ -16,27 +17,30 @@ MAX_BYTES = 2_000_000
 MAX_DEPTH = 64
 MAX_VALUES = 300_000
 READ_SECONDS = 60
+LONGEST_SHOWN_KEY = 60
 
 Shape = TypeVar("Shape", bound=pydantic.BaseModel)
 
 
-async def read_bytes(request: Request) -> bytes:
-    too_large, data = HttpError(413, f"The body is larger than {MAX_BYTES} bytes."), bytearray()
+async def read_bytes(request: Request, note_size: Callable[[int], None] = lambda _: None) -> bytes:
+    """`note_size` is told as the body grows, and may refuse it."""
+    too_large = HttpError(413, f"The body is larger than {MAX_BYTES} bytes.")
     if int(request.headers.get("content-length", 0)) > MAX_BYTES:
         raise too_large
+    data = bytearray()
     try:
         async with asyncio.timeout(READ_SECONDS):
             async for chunk in request.stream():
                 data += chunk
                 if len(data) > MAX_BYTES:
                     raise too_large
+                note_size(len(data))
     except TimeoutError as error:
         raise HttpError(408, f"The body did not arrive within {READ_SECONDS} seconds.") from error
     return bytes(data)
 
 
-async def read_body(request: Request) -> dict[str, Any]:
-    data = await read_bytes(request)
+def parse_body(data: bytes) -> dict[str, Any]:
     try:
         body = json.loads(data)
     except RecursionError as error:
@@ -50,28 +54,40 @@ async def read_body(request: Request) -> dict[str, Any]:
 
 
 def _check_values(body: dict[str, Any]) -> None:
+    """A level at a time."""
     level: list[tuple[str, Any]] = [("", body)]  # each value, with the name of the field that it is in
     count = 0
     for depth in range(MAX_DEPTH + 1):
         below: list[tuple[str, Any]] = []
-        for name, value in level:
-            if isinstance(value, list | dict) and (count := count + len(value)) > MAX_VALUES:
-                raise RequestError(f"The body holds more than {MAX_VALUES} values.", name or None)
-            if isinstance(value, dict):
-                below += [(name, key) for key in value]
-                names_fields = not depth or (depth == 1 and name == "parameters")
-                below += [(ascii(key)[1:-1][:60] if names_fields else name, item) for key, item in value.items()]
-            elif isinstance(value, list):
-                below += [(name, item) for item in value if type(item) is not int]
-            elif isinstance(value, float) and not math.isfinite(value):
-                raise RequestError(f"{name} must be a finite number.", name)
-            elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
-                raise RequestError(
-                    f"{name or 'A key'} holds a lone surrogate, which is not Unicode text.", name or None
-                )
-        if not (level := below):
+        for field, value in level:
+            if not isinstance(value, list | dict):
+                _check_scalar(field, value)
+                continue
+            count += len(value)
+            if count > MAX_VALUES:
+                raise RequestError(f"The body holds more than {MAX_VALUES} values.", field or None)
+            if isinstance(value, list):
+                below += [(field, item) for item in value if type(item) is not int]
+                continue
+            has_fields = depth == 0 or (depth == 1 and field == "parameters")
+            below += [(field, key) for key in value]
+            below += [(_printable(key) if has_fields else field, item) for key, item in value.items()]
+        if not below:
             return
-    raise RequestError(f"{level[0][0]} nests deeper than {MAX_DEPTH} levels.", level[0][0])
+        level = below
+    field, _ = level[0]
+    raise RequestError(f"{field} nests deeper than {MAX_DEPTH} levels.", field)
+
+
+def _printable(key: str) -> str:
+    return key[:LONGEST_SHOWN_KEY].encode("unicode_escape").decode()
+
+
+def _check_scalar(field: str, value: Any) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise RequestError(f"{field} must be a finite number.", field)
+    if isinstance(value, str) and value.encode(errors="ignore").decode() != value:
+        raise RequestError(f"{field or 'A key'} holds a lone surrogate, which is not Unicode text.", field or None)
 
 
 def validate(shape: type[Shape], body: Any) -> Shape:

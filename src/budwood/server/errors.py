@@ -12,6 +12,7 @@ from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, U
 log = logging.getLogger("budwood")
 
 RETRY = {"Retry-After": "1"}
+CLIENT_HUNG_UP = 499  # as nginx logs it
 OVERLOADED = "The server is overloaded. Try again shortly."
 TGI_TYPES = {401: "unauthorized", 403: "forbidden", 429: "overloaded", 500: "incomplete_generation", 503: "unhealthy"}
 OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

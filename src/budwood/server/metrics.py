@@ -2,74 +2,85 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from budwood.api import Model, Stream
-from budwood.server.guard import PLAYGROUND
+from budwood.server.access import PLAYGROUND
+from budwood.server.errors import CLIENT_HUNG_UP
 
 log = logging.getLogger("budwood")
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+LOG_NOTE = "budwood.note"  # in a request's scope: what its log line ends with
+
+
+class _Gauges(Collector):
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        now = self._model.statistics()
+        for name, meaning, value in (
+            ("queue_size", "Sequences that wait for a place in the batch", now.waiting_sequences),
+            ("running_sequences", "Sequences that hold KV", now.running_sequences),
+            ("batch_size", "Sequences in the current step", now.batch_size),
+            ("kv_pages_in_use", "KV pages that sequences hold", now.kv_pages_in_use),
+            ("kv_pages", "KV pages that fit in the KV memory", now.kv_pages),
+            ("preemptions", "Times that a sequence gave up its pages", now.preemptions),
+            ("adapter_bytes", "Memory of the adapters loaded from the folder", now.adapter_bytes),
+            ("adapter_loads", "Times that an adapter was loaded from the folder", now.adapter_loads),
+        ):
+            yield GaugeMetricFamily(f"budwood_{name}", meaning, value)
 
 
 class Metrics:
     def __init__(self, model: Model) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        engine, pool = model.engine, getattr(model.engine.runner, "pool", None)
-        gauges: dict[str, tuple[str, Callable[[], float]]] = {
-            "queue_size": ("Sequences that wait for a place in the batch", lambda: len(engine.scheduler.waiting)),
-            "running_sequences": ("Sequences that hold KV", lambda: len(engine.scheduler.running)),
-            "batch_size": ("Sequences in the current step", lambda: engine.batch_size),
-            "kv_pages_in_use": ("KV pages that sequences hold", lambda: pool.in_use if pool else 0),
-            "kv_pages": ("KV pages that fit in the KV memory", lambda: pool.count if pool else 0),
-            "preemptions": ("Times that a sequence gave up its pages", lambda: engine.scheduler.preemptions),
-            "adapter_bytes": ("Memory of the adapters loaded from the folder", lambda: model.adapters.nbytes),
-            "adapter_loads": ("Times that an adapter was loaded from the folder", lambda: model.adapters.load_count),
-        }
-        for name, (meaning, read) in gauges.items():
-            Gauge(f"budwood_{name}", meaning, registry=registry).set_function(read)
-        self.requests = Counter("budwood_requests", "HTTP requests", ["route", "status"], registry=registry)
-        self._prompt, self._cached, self._generated = (
-            Counter(f"budwood_{name}_tokens", meaning, ["adapter"], registry=registry)
-            for name, meaning in (
-                ("prompt", "Tokens of prompts"),
-                ("cached", "Tokens of prompts that the prefix cache supplied"),
-                ("generated", "Tokens generated"),
-            )
-        )
-        self._first, self._each = (
-            Histogram(f"budwood_{name}_seconds", meaning, buckets=SECONDS, registry=registry)
-            for name, meaning in (
-                ("first_token", "From a request's start to its first token"),
-                ("per_token", "A request's mean time from one token to the next"),
-            )
-        )
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(_Gauges(model))
+        self.requests = Counter("budwood_requests", "HTTP requests", ["route", "status"], registry=self.registry)
+        self._prompt_tokens = self._by_adapter("prompt_tokens", "Tokens of prompts")
+        self._cached_tokens = self._by_adapter("cached_tokens", "Tokens of prompts that the prefix cache supplied")
+        self._generated_tokens = self._by_adapter("generated_tokens", "Tokens generated")
+        self._first_token = self._latency("first_token_seconds", "From a request's start to its first token")
+        self._per_token = self._latency("per_token_seconds", "A request's mean time from one token to the next")
+
+    def _by_adapter(self, name: str, meaning: str) -> Counter:
+        return Counter(f"budwood_{name}", meaning, ["adapter"], registry=self.registry)
+
+    def _latency(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"budwood_{name}", meaning, buckets=SECONDS, registry=self.registry)
 
     def record(self, stream: Stream) -> None:
-        request, progress = stream.request, stream.progress
-        self._prompt.labels(request.finetune.name).inc(len(request.prompt.token_ids))
-        self._cached.labels(request.finetune.name).inc(progress.cached_tokens)
-        self._generated.labels(request.finetune.name).inc(progress.tokens)
+        request = stream.request
+        progress = stream.progress
+        self._prompt_tokens.labels(request.finetune.name).inc(len(request.prompt.token_ids))
+        self._cached_tokens.labels(request.finetune.name).inc(progress.cached_tokens)
+        self._generated_tokens.labels(request.finetune.name).inc(progress.tokens)
         if progress.tokens:
-            self._first.observe(progress.first_token_seconds)
-        if (steps := progress.tokens / request.task.settings.num_return_sequences) > 1:
-            self._each.observe((progress.seconds - progress.first_token_seconds) / (steps - 1))
+            self._first_token.observe(progress.first_token_seconds)
+        tokens_a_sequence = progress.tokens / request.settings.num_return_sequences
+        if tokens_a_sequence > 1:
+            self._per_token.observe((progress.seconds - progress.first_token_seconds) / (tokens_a_sequence - 1))
 
 
 class RequestLog:
     """One line a request. It holds no prompt, and nothing else that a client wrote."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status = time.perf_counter(), 499  # the client hung up before any reply
+        started = time.perf_counter()
+        status = CLIENT_HUNG_UP  # until a reply begins
 
         async def note_status(message: Message) -> None:
             nonlocal status
@@ -81,14 +92,6 @@ class RequestLog:
         finally:
             route = getattr(scope.get("route"), "path", "-")
             self._metrics.requests.labels(route, status).inc()
-            elapsed = (time.perf_counter() - started) * 1000
-            is_page_part = scope["path"].startswith(PLAYGROUND)
-            log.log(
-                logging.DEBUG if is_page_part else logging.INFO,
-                "%s %s %d %.0f ms%s",
-                scope["method"],
-                route,
-                status,
-                elapsed,
-                scope.get("budwood.note", ""),
-            )
+            milliseconds = (time.perf_counter() - started) * 1000
+            level = logging.DEBUG if scope["path"].startswith(PLAYGROUND) else logging.INFO
+            log.log(level, "%s %s %d %.0f ms%s", scope["method"], route, status, milliseconds, scope.get(LOG_NOTE, ""))

@@ -6,23 +6,22 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from budwood.api.endpoint import refuse_unsupported
 from budwood.errors import RequestError
-from budwood.settings import MAX_SEQUENCES, RULES
+from budwood.settings import MAX_SEQUENCES, RULES, UNSUPPORTED, refuse_unsupported
 
 RENAMED = {  # theirs, with vLLM's extras: ours. Of two for one setting, the later wins.
     "max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "n": "num_return_sequences",
     "min_tokens": "min_new_tokens", "stop_token_ids": "eos_token_id", "truncate_prompt_tokens": "truncate",
     "guided_json": "json_schema", "guided_regex": "regex", "guided_choice": "choice",
 }  # fmt: skip
-UNSUPPORTED = {
+NEUTRAL = UNSUPPORTED | {  # what we lack, each with the value at which it does nothing
     "suffix": "", "functions": [], "function_call": "none", "audio": None, "modalities": ["text"],
     "web_search_options": None, "guided_grammar": None, "structured_outputs": None, "use_beam_search": False,
-    "continue_final_message": False, "include_stop_str_in_output": False,
+    "continue_final_message": False, "include_stop_str_in_output": False, "watermark": False,
 }  # fmt: skip
 
 
-class _Body(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
     model: str | None = Field(None, description="The adapter. Without it, the served model.")
     max_tokens: int | None = None
@@ -31,9 +30,12 @@ class _Body(BaseModel):
     stream_options: dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
 
+    def prompts(self) -> list[Any]:
+        raise NotImplementedError
+
     def options(self) -> dict[str, Any]:
         given = {name: value for name, value in self if value is not None}
-        refuse_unsupported(given, UNSUPPORTED | {"best_of": given.get("n", 1)})
+        refuse_unsupported(given, NEUTRAL | {"best_of": given.get("n", 1)})
         own = given.keys() & {*RULES, "raw", "tools", "tool_choice", "chat_template_kwargs"}
         options = {name: given[name] for name in own - {"logprobs", "prompt_logprobs"}}
         options |= {ours: given[theirs] for theirs, ours in RENAMED.items() if theirs in given}
@@ -71,7 +73,7 @@ def _format(asked: Mapping[str, Any]) -> dict[str, Any]:
     )
 
 
-class CompletionBody(_Body):
+class CompletionBody(Body):
     prompt: str | list[Any] = Field(description="A string or token ids, or a list of either.")
     echo: bool | None = None
     logprobs: int | None = None
@@ -87,7 +89,7 @@ class CompletionBody(_Body):
         return super().options() | {"logprobs": self.logprobs, "prompt_logprobs": scores_prompt}
 
 
-class ChatBody(_Body):
+class ChatBody(Body):
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -106,6 +108,6 @@ class ChatBody(_Body):
             raise RequestError("top_logprobs needs logprobs set to true.", "top_logprobs")
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return super().options() | {
-            "logprobs": self.top_logprobs or 0 if self.logprobs else None,
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
             "chat_template_kwargs": effort | (self.chat_template_kwargs or {}),
         }

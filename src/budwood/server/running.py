@@ -4,6 +4,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 
 import uvicorn
 from fastapi import FastAPI
@@ -13,6 +14,7 @@ from budwood.errors import BudwoodError
 log = logging.getLogger("budwood")
 
 DRAIN_SECONDS = 300
+SWITCH_SECONDS = 0.0005  # a step waits so long for the GIL, many times over, while another thread builds a large reply
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -48,6 +50,7 @@ def run(app: FastAPI, listener: socket.socket) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again after draining
         signal.signal(number, server.handle_exit)
     gc.freeze()  # what loading made is never garbage, and a full collection would pause every stream
+    sys.setswitchinterval(SWITCH_SECONDS)
     listener.listen()
     log.info("Listening on %s", address(listener))
     server.run([listener])

@@ -1,22 +1,22 @@
 """Text Generation Inference's protocol, which is also that of Inference Endpoints."""
 
-import asyncio
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from budwood import __version__
-from budwood.api import Completion, Model, Result, Stream
-from budwood.api.endpoint import Call, parameters_of, read_call, reply_text, shape_reply, switch
-from budwood.api.finetune import Finetune
-from budwood.engine.sampling import Score
-from budwood.errors import RequestError
-from budwood.server.service import Events, Exchange
-from budwood.settings import MAX_SEQUENCES, MAX_STRINGS, RULES, read_value
-from budwood.text.codec import Codec
+from budwood.api import Completion, Finetune, Model, Piece, Request, Score, Stream
+from budwood.endpoints.body import EndpointBody
+from budwood.errors import RequestError, UnsafeError
+from budwood.server.bodies import validate
+from budwood.server.call import NEGLIGIBLE_LOGPROB, Call, Json, array, encode, event
+from budwood.settings import GRAMMARS, MAX_SEQUENCES, MAX_STRINGS, RULES, read_settings, read_switch, read_value
 
 FINISH_REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length", "time": "length"}
+SAMPLING_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "typical_p", "min_p")
+SEARCH_SETTINGS = ("num_beams", "num_return_sequences")
+MAX_TOKENIZED = 2**18  # tokens in a reply of /tokenize
 
 
 class GenerateBody(BaseModel):
@@ -34,84 +34,150 @@ class TokenizeBody(BaseModel):
     parameters: dict[str, Any] | None = None
 
 
-async def generate(exchange: Exchange, body: dict[str, Any], *, in_array: bool, streams: bool = False) -> Any:
-    parameters, service = parameters_of(body), exchange.service
-    streams = streams or (in_array and bool(switch(body, "stream")))
-    prefill = bool(switch(parameters, "decoder_input_details"))
-    details = prefill or bool(switch(parameters, "details"))
-    top = read_value("top_n_tokens", parameters.get("top_n_tokens") or 0, RULES["logprobs"])
-    scores = {"logprobs": top, "prompt_logprobs": prefill} if details or streams else {}
-    finetune = await service.finetune(parameters.get("adapter_id"))
-    call = await asyncio.to_thread(read_call, finetune, service.model.context, body, **scores)
-    if streams:
-        if len(call.requests) > 1 or call.requests[0].task.settings.num_return_sequences > 1 or prefill:
+class GenerateCall(Call):
+    """/generate"""
+
+    is_root: ClassVar[bool] = False  # there the reply is an array, and begins with a raw prompt
+
+    def __init__(self, body: Json) -> None:
+        self._body = EndpointBody(body)
+        parameters = self._body.parameters
+        self.adapter = self._body.adapter
+        self.has_grammar = any(parameters.get(name) for name in (*GRAMMARS, "grammar"))
+        self.fields = self._body.anywhere
+        if self.is_root:
+            self.is_streamed = bool(read_switch(body, "stream"))
+        self._with_prefill = bool(read_switch(parameters, "decoder_input_details"))
+        self._with_details = self._with_prefill or bool(read_switch(parameters, "details"))
+        self._top_count = read_value("top_n_tokens", parameters.get("top_n_tokens") or 0, RULES["logprobs"])
+        self._event_count = 0
+
+    def prepare(self, model: Model, finetune: Finetune, tenant: str) -> list[Request]:
+        options = {name: value for name, value in self._body.options(finetune).items() if value is not None}
+        options = _tgi_defaults(options, finetune.recipe.generation) | options
+        if self._with_details or self.is_streamed:
+            options |= {"logprobs": self._top_count, "prompt_logprobs": self._with_prefill}
+        requests = self._body.requests(model, finetune, options, tenant)
+        has_one_sequence = len(requests) == 1 and requests[0].settings.num_return_sequences == 1
+        if self.is_streamed and (self._with_prefill or not has_one_sequence):
             raise RequestError("A stream takes one input and one sequence, and no decoder_input_details.", "stream")
-        return _events(call, exchange.start(call.requests)[0], details)
-    results = [await stream.aresult() for stream in exchange.start(call.requests)]
-    if finetune.recipe.reply:
-        items = shape_reply(call, results)
-    else:
-        items = [{"generated_text": reply_text(call, r, one, in_array)} for r in results for one in r.sequences]
-        items = items if in_array or call.is_list or len(items) > 1 else items[0]
-    pairs = [(result, completion) for result in results for completion in result.sequences] if details else []
-    for item, pair in zip(items if isinstance(items, list) else [items], pairs, strict=False):
-        item["details"] = _details(finetune.language.codec, *pair, top)
-    return items
+        return requests
 
+    def reply(self, streams: Sequence[Stream], refusals: Mapping[Stream, UnsafeError]) -> Iterator[str]:
+        for refusal in refusals.values():
+            raise refusal
+        items = (
+            self._item(stream, stream.completion(sequence))
+            for stream in streams
+            for sequence in range(stream.request.settings.num_return_sequences)
+        )
+        if self._body.replies_with_array(streams[0].request, by_default=self.is_root):
+            return array(items)
+        return map(encode, items)
 
-def _token(codec: Codec, token: int, logprob: float | None, text: str | None = None) -> dict[str, Any]:
-    special = token in codec.controls
-    text = codec.token_text(token) if text is None else text
-    return {"id": token, "text": text, "logprob": logprob and max(logprob, -9999.0), "special": special}
+    def _item(self, stream: Stream, completion: Completion) -> Json:
+        item = self._body.reply_item(stream, completion, with_raw_prompt=self.is_root)
+        if not self._with_details:
+            return item
+        request = stream.request
+        scores = completion.scores or []
+        prompt_scores = stream.prompt_scores
+        prefill = [] if prompt_scores is None else _tokens(request, request.prompt.token_ids, [None, *prompt_scores])
+        details = _summary(request, completion)
+        details |= {"prefill": prefill, "tokens": _tokens(request, completion.token_ids, scores)}
+        if self._top_count:
+            details["top_tokens"] = [_top_tokens(request, score) for score in scores]
+        return item | {"details": details}
 
-
-def _top_tokens(codec: Codec, score: Score) -> list[dict[str, Any]]:
-    return [_token(codec, *alternative) for alternative in score.top]
-
-
-def _summary(result: Result, completion: Completion) -> dict[str, Any]:
-    reason = FINISH_REASONS[completion.ended_by]
-    return {"finish_reason": reason, "generated_tokens": len(completion.token_ids), "seed": result.seed}
-
-
-def _details(codec: Codec, result: Result, completion: Completion, top: int) -> dict[str, Any]:
-    def tokens(ids: Sequence[int], scores: Sequence[Score | None]) -> list[dict[str, Any]]:
-        return [_token(codec, token, score and score.logprob) for token, score in zip(ids, scores, strict=True)]
-
-    scores = completion.scores or []
-    prefill = [] if result.prompt_scores is None else tokens(result.prompt_token_ids, [None, *result.prompt_scores])
-    details = _summary(result, completion) | {"prefill": prefill, "tokens": tokens(completion.token_ids, scores)}
-    return details | ({"top_tokens": [_top_tokens(codec, score) for score in scores]} if top else {})
-
-
-async def _events(call: Call, stream: Stream, details: bool) -> Events:
-    """A token's text is what it made ready, so that the texts add up to the reply."""
-    codec, index = stream.request.finetune.language.codec, 0
-    while pieces := await stream.next_pieces():
-        events = []
+    def events(self, stream: Stream, place: int, pieces: list[Piece]) -> Iterator[str]:
+        """A token's text is what it made ready, so that the texts add up to the reply."""
+        request = stream.request
         for piece in pieces:
-            index += 1
-            token = _token(codec, piece.token_id or 0, piece.score.logprob if piece.score else 0, piece.text)
-            token["special"] &= not piece.text
-            event = {"index": index, "token": token, "generated_text": None, "details": None}
+            self._event_count += 1
+            token = _token(request, piece.token_id or 0, piece.score.logprob if piece.score else 0)
+            token |= {"text": piece.text, "special": token["special"] and not piece.text}
+            data = {"index": self._event_count, "token": token, "generated_text": None, "details": None}
             if piece.score and piece.score.top:
-                event["top_tokens"] = _top_tokens(codec, piece.score)
+                data["top_tokens"] = _top_tokens(request, piece.score)
             if piece.ended_by:
-                result = await stream.aresult()
-                event["generated_text"] = reply_text(call, result, result)
-                if details:
-                    event["details"] = _summary(result, result) | {"input_length": len(result.prompt_token_ids)}
-            events.append(event)
-        yield events
+                completion = stream.completion(0)
+                data["generated_text"] = self._body.reply_text(request, completion)
+                if self._with_details:
+                    data["details"] = _summary(request, completion) | {"input_length": len(request.prompt.token_ids)}
+            yield event(data)
 
 
-def tokenize(finetune: Finetune, text: str) -> list[dict[str, Any]]:
-    encoding = finetune.language.codec.tokenizer.encode_batch([text])[0]
-    places = zip(encoding.ids, encoding.offsets, strict=True)
-    return [{"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, (start, stop) in places]
+class GenerateStreamCall(GenerateCall):
+    is_streamed = True
 
 
-def info(model: Model, max_queue: int) -> dict[str, Any]:
+class RootCall(GenerateCall):
+    is_root = True
+
+
+def _tgi_defaults(options: Mapping[str, Any], recipe: Mapping[str, Any]) -> Json:
+    """TGI reads no generation_config.json: the request decides whether to sample. Here a recipe may, too."""
+    asked = read_settings({name: options.get(name) for name in (*SAMPLING_SETTINGS, *SEARCH_SETTINGS)})
+    defaults: Json = {name: 1 for name in SEARCH_SETTINGS if name not in recipe}
+    if "do_sample" in recipe:
+        return defaults
+    search = defaults | dict(recipe) | asked
+    asks_to_sample = (
+        asked.get("temperature", 0) > 0
+        or asked.get("top_k", 0) > 0
+        or asked.get("top_p", 1) < 1
+        or asked.get("typical_p", 1) < 1
+        or (search["num_return_sequences"] > 1 and search["num_beams"] == 1)
+    )
+    if asks_to_sample or recipe.keys().isdisjoint(SAMPLING_SETTINGS):
+        defaults["do_sample"] = asks_to_sample
+    return defaults
+
+
+def _token(request: Request, token: int, logprob: float | None) -> Json:
+    codec = request.finetune.codec
+    return {
+        "id": token,
+        "text": codec.token_text(token),
+        "logprob": None if logprob is None else max(logprob, NEGLIGIBLE_LOGPROB),
+        "special": token in codec.controls,
+    }
+
+
+def _tokens(request: Request, ids: Sequence[int], scores: Sequence[Score | None]) -> list[Json]:
+    return [_token(request, token, score.logprob if score else None) for token, score in zip(ids, scores, strict=True)]
+
+
+def _top_tokens(request: Request, score: Score) -> list[Json]:
+    return [_token(request, token, logprob) for token, logprob in score.top]
+
+
+def _summary(request: Request, completion: Completion) -> Json:
+    return {
+        "finish_reason": FINISH_REASONS[completion.ended_by],
+        "generated_tokens": len(completion.token_ids),
+        "seed": request.settings.seed,
+    }
+
+
+class TokenizeCall(Call):
+    def __init__(self, body: Json) -> None:
+        self._body = validate(TokenizeBody, body)
+        self.adapter = (self._body.parameters or {}).get("adapter_id")
+
+    def prepare(self, model: Model, finetune: Finetune, tenant: str) -> list[Request]:
+        self._tokens = finetune.language.locate_tokens(self._body.inputs, MAX_TOKENIZED)
+        return []
+
+    def reply(self, streams: Sequence[Stream], refusals: Mapping[Stream, UnsafeError]) -> Iterator[str]:
+        text = self._body.inputs
+        places = (row.tolist() for row in self._tokens)
+        return array(
+            {"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in places
+        )
+
+
+def info(model: Model, max_queue: int) -> Json:
     return {
         "model_id": model.name,
         "model_sha": None,

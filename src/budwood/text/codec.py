@@ -8,13 +8,14 @@ from tokenizers import Tokenizer
 
 from budwood.checkpoints.description import Description
 from budwood.errors import RequestError
+from budwood.text.controls import find_controls
 
+# Byte-level vocabularies spell these bytes as themselves, and the others with characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-# Byte-level vocabularies spell each other byte with a character from U+0100 on.
-_UNPRINTABLE = {0x100 + place: byte for place, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)}
-READABLE = ("<think>", "</think>", "<tool_call>", "</tool_call>")  # they structure a reply, and no more
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF_CHARACTER = {0x100 + place: byte for place, byte in enumerate(_OTHERS)}
+_CHARACTER_OF_BYTE = {byte: character for character, byte in _BYTE_OF_CHARACTER.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_CONTROL_SHAPE = re.compile(r"<[|｜].*[|｜]>")
 
 
 class Codec:
@@ -27,34 +28,32 @@ class Codec:
         self.size: int = self.tokenizer.get_vocab_size()
         self.special_tokens = description.special_tokens
         self.added = self.tokenizer.get_added_tokens_decoder()
-        self.bos_id, self.eos_id = (
-            self.tokenizer.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
-            for name in ("bos_token", "eos_token")
-        )
-        templates = "".join(description.chat_templates.values())
+        self.controls = find_controls(self.tokenizer, description, base.tokenizer if base else None)
+        self.bos_id = self._named_id("bos_token")
+        self.eos_id = self._named_id("eos_token")
+        self.is_byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
 
-        def is_control(token: str, special: bool) -> bool:
-            if token in READABLE:
-                return False
-            if special and (token in self.special_tokens.values() or token in templates):
-                return True
-            if base and base.tokenizer.token_to_id(token) is None:  # a marker that the fine-tune added
-                return False
-            in_vocabulary = self.tokenizer.model.token_to_id(token) is not None
-            return bool(_CONTROL_SHAPE.fullmatch(token)) or (special and in_vocabulary)
-
-        self.controls: dict[int, str] = {
-            i: t.content for i, t in self.added.items() if is_control(t.content, t.special)
-        }
-        self._is_byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
+        sample = self.tokenizer.encode("a")
+        is_text = [not special for special in sample.special_tokens_mask]
         self._anchor = self.tokenizer.encode("a", add_special_tokens=False).ids
+        self._opening: list[int] = sample.ids[: is_text.index(True)]
+        closing = sample.ids[len(self._opening) + sum(is_text) :]
+        # A tokenizer saved for training may add EOS, which would tell the model that the text is over.
+        self.closing = [token for token in closing if token != self.eos_id]
         self._bytes: dict[int, bytes] = dict.fromkeys(self.controls, b"")
 
-    def encode(self, text: str, add_special_tokens: bool = False, tokenizer: Tokenizer | None = None) -> list[int]:
+    def _named_id(self, name: str) -> int | None:
+        return self.tokenizer.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
+
+    def encode(self, text: str, tokenizer: Tokenizer | None = None) -> list[int]:
         check_unicode(text)
         # Only the batch call lets other threads run meanwhile.
-        ids = (tokenizer or self.tokenizer).encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids[1:] if add_special_tokens and ids[:2] == [self.bos_id] * 2 else ids
+        return (tokenizer or self.tokenizer).encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def framed(self, ids: list[int]) -> list[int]:
+        """With what the tokenizer puts around a raw prompt, such as BOS, which is never doubled."""
+        has_bos = self._opening == ids[:1] == [self.bos_id]
+        return [*([] if has_bos else self._opening), *ids, *self.closing]
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text before it. Control tokens add nothing."""
@@ -62,16 +61,20 @@ class Codec:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
 
+    def shown_bytes(self, token: int) -> bytes:
+        """The same, with control tokens written out."""
+        return self.controls[token].encode() if token in self.controls else self.token_bytes(token)
+
     def token_text(self, token: int) -> str:
-        return self.controls.get(token) or self.token_bytes(token).decode(errors="replace")
+        return self.shown_bytes(token).decode(errors="replace")
 
     def decode(self, tokens: Iterable[int]) -> str:
         """A whole prompt, with its control tokens."""
         return self.tokenizer.decode(list(tokens), skip_special_tokens=False)
 
-    @cached_property
-    def all_bytes(self) -> list[bytes]:
-        return [self.token_bytes(token) for token in range(self.size)]
+    def as_vocabulary_entry(self, text: str) -> str:
+        """How an ordinary token with this text would stand in the vocabulary."""
+        return text.encode().decode("latin-1").translate(_CHARACTER_OF_BYTE) if self.is_byte_level else text
 
     @cached_property
     def longest_token(self) -> int:
@@ -79,10 +82,13 @@ class Codec:
 
     def _spell(self, token: int) -> bytes:
         name = self.tokenizer.id_to_token(token) or ""
-        if self._is_byte_level:
-            return name.encode() if token in self.added else name.translate(_UNPRINTABLE).encode("latin-1", "replace")
+        if self.is_byte_level and token in self.added:
+            return name.encode()
+        if self.is_byte_level:
+            return name.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
         if match := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(match[1])
+        # Alone, a token would lose its leading space.
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()
 
 

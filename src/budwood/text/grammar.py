@@ -1,92 +1,180 @@
 """Structured output, through llguidance."""
 
+import copy
 import json
-from functools import lru_cache
-from typing import Any
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeVar
 
-import llguidance
 import numpy as np
+from llguidance import LLMatcher, LLTokenizer
 
 from budwood.engine.sampling import ranked_ids
-from budwood.errors import RequestError, first_line
 from budwood.settings import Settings
 from budwood.text.codec import Codec
+from budwood.text.grammar_source import GrammarSource, unusable
+from budwood.text.grammar_trial import LIMITS, Trial
 
-FEW = 64
-JSON_STYLE: Any = {  # free whitespace lets a small model write nothing else
-    "whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ",
-}  # fmt: skip
+REMEMBERED_GRAMMARS = 16
+MOST_ASKED_ONE_BY_ONE = 64  # where more tokens than this can be drawn, a mask of all is quicker
+SPARE_CANDIDATES = 8
+SPARE_REFUSALS = 4
+MADE_UP_END = "<|the grammar's end|>"
+PLAIN_ENTRY = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)  # of an added token
 # For each byte of a mask, what to add to its eight tokens' scores.
 _PENALTIES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
-
-@lru_cache(8)
-def _tokenizer(codec: Codec, vocabulary: int, end_ids: frozenset[int]) -> llguidance.LLTokenizer:
-    return llguidance.LLTokenizer(codec.definition, max(vocabulary, codec.size), sorted(end_ids) or None)
+Answer = TypeVar("Answer")
 
 
-@lru_cache(32)
-def _compiled(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
-    return llguidance.LLMatcher(tokenizer, grammar, log_level=0)
+class Compiled:
+    """A matcher at the start of the text. Its copies share one lexer, which grows as they work, and fails for all."""
+
+    def __init__(self, tokenizer: LLTokenizer, source: GrammarSource) -> None:
+        self.tokenizer = tokenizer
+        self.source = source
+        self.renew()
+
+    def renew(self) -> None:
+        matcher = LLMatcher(self.tokenizer, self.source.lark, log_level=0, limits=LIMITS)
+        self.check(matcher)
+        self.start = matcher
+
+    def check(self, matcher: LLMatcher) -> None:
+        if matcher.is_error():
+            cause = matcher.get_error().partition("<non-verbose/>")[0]
+            raise unusable(self.source.setting, " ".join(cause.split()))
+
+
+class Compiler:
+    """For one tokenizer. It compiles one grammar at a time, which bounds its memory."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self._lock = threading.Lock()
+        self._trial = Trial()
+        weakref.finalize(self, self._trial.close)
+
+    @cached_property
+    def _remembered(self) -> Callable[[GrammarSource, str], Compiled]:
+        return lru_cache(REMEMBERED_GRAMMARS)(partial(_compile, _matching_tokenizer(self._codec), self._trial))
+
+    def compile(self, source: GrammarSource, tenant: str) -> Compiled:
+        """Tenants share nothing, since timing would show that another had sent the same grammar."""
+        with self._lock:
+            return self._remembered(source, tenant)
+
+
+def _compile(tokenizer: LLTokenizer, trial: Trial, source: GrammarSource, _tenant: str) -> Compiled:
+    if objection := trial.objection(source.lark):
+        raise unusable(source.setting, objection)
+    return Compiled(tokenizer, source)
+
+
+def _matching_tokenizer(codec: Codec) -> LLTokenizer:
+    """llguidance misreads added tokens of the form `<...>` or beyond ASCII, so those become ordinary ones.
+
+    Its end token is a made-up id, since each request has end tokens of its own.
+    """
+    definition = json.loads(codec.definition)
+    vocabulary = definition["model"]["vocab"]
+    made_up_id = max([codec.size - 1, *codec.added]) + 1
+    made_up: dict[str, Any] = {**PLAIN_ENTRY, "id": made_up_id, "content": MADE_UP_END}
+    kept = []
+    for entry in (*definition["added_tokens"], made_up):
+        is_text = entry["id"] not in codec.controls and entry is not made_up
+        can_move = isinstance(vocabulary, dict)  # a Unigram model's is a list
+        if can_move and codec.tokenizer.model.token_to_id(entry["content"]) is None:
+            name = codec.as_vocabulary_entry(entry["content"]) if is_text else entry["content"]
+            vocabulary.setdefault(name, entry["id"])  # all of them, or those left would get other ids
+        is_misread = entry["content"].startswith("<") or not entry["content"].isascii()
+        if not (can_move and is_text and is_misread):
+            kept.append(entry | {"special": not is_text})
+    definition["added_tokens"] = kept
+    return LLTokenizer(json.dumps(definition), eos_token=made_up_id)
 
 
 class Grammar:
-    restricts = True
+    """The constraint on one sequence. It must be the last, since it may leave alone what cannot be drawn anyway."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, field: str, wanted: int) -> None:
-        """Only the `wanted` best of the allowed tokens can be chosen; 0 is any. It must be the last constraint."""
-        self._matcher, self._field, self._wanted = matcher, field, wanted
+    def __init__(self, compiled: Compiled, settings: Settings, end_ids: frozenset[int]) -> None:
+        self._compiled = compiled
+        self._end_ids = end_ids
+        self._end_array = np.array(list(end_ids), int)
+        self._drawn_from = settings.top_k if settings.do_sample else 1  # the best so many tokens; 0 is all
+        if settings.num_beams > 1:
+            self._drawn_from = 0
+        self._tokens: list[int] = []
+        self._copied_from = compiled.start
+        self._matcher = compiled.start.deep_copy()
 
-    @classmethod
-    def of(cls, settings: Settings, codec: Codec, vocabulary: int, end_ids: frozenset[int]) -> "Grammar":
-        field = "regex" if settings.regex else "choice" if settings.choice else "json_schema"
-        wanted = 0 if settings.num_beams > 1 else settings.top_k if settings.do_sample else 1
-        try:
-            if settings.regex:
-                source = llguidance.LLMatcher.grammar_from_regex(settings.regex)
-            elif settings.choice:
-                source = llguidance.LLMatcher.grammar_from_lark(
-                    "start: " + " | ".join(map(json.dumps, settings.choice))
-                )
-            else:
-                source = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(settings.json_schema), JSON_STYLE)
-            grammar = cls(_compiled(_tokenizer(codec, vocabulary, end_ids), source).deep_copy(), field, wanted)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise RequestError(f"The {field} cannot be used: {first_line(error):.300}", field) from error
-        grammar._check()
-        return grammar
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = " ".join(self._matcher.get_error().partition("<state>")[0].split())
-            raise RequestError(f"The {self._field} cannot be used: {cause:.300}", self._field)
+    def restrict(self, scores: np.ndarray) -> None:
+        if 0 < self._drawn_from <= MOST_ASKED_ONE_BY_ONE and self._restrict_the_best(scores):
+            return
+        mask = np.frombuffer(self._ask(LLMatcher.compute_bitmask), np.uint8)
+        end_scores = scores[self._end_array]
+        known = min(len(scores), self._compiled.tokenizer.eos_token)
+        scores[:known] += _PENALTIES.take(mask, axis=0).reshape(-1)[:known]
+        scores[known:] = -np.inf
+        if self._matcher.is_accepting():
+            scores[self._end_array] = end_scores
 
     def _restrict_the_best(self, scores: np.ndarray) -> bool:
         """Asking about a few tokens is much quicker than a mask of all, and enough if most are allowed."""
-        allowed, last = 0, np.inf
-        ids = ranked_ids(scores, 2 * self._wanted + 8)
-        for tried, (token, score) in enumerate(zip(ids.tolist(), scores[ids].tolist(), strict=True)):
-            if allowed >= self._wanted and score < last:
-                return True
-            if self._matcher.validate_tokens([token]):
-                allowed, last = allowed + 1, score
-            elif tried > 2 * allowed + 4:
+        ids = ranked_ids(scores, 2 * self._drawn_from + SPARE_CANDIDATES)
+        refused = self._ask(partial(self._refused_among, ids.tolist(), scores[ids].tolist()))
+        if refused is not None:
+            scores[refused] = -np.inf
+        return refused is not None
+
+    def _refused_among(self, ids: list[int], scores: list[float], matcher: LLMatcher) -> list[int] | None:
+        """Those that come before enough allowed ones, and their ties. None if there are too many."""
+        refused: list[int] = []
+        allowed_count = 0
+        last_allowed_score = np.inf
+        made_up_id = self._compiled.tokenizer.eos_token
+        for token, score in zip(ids, scores, strict=True):
+            if allowed_count >= self._drawn_from and score < last_allowed_score:
+                return refused
+            is_allowed_text = token < made_up_id and matcher.validate_tokens([token])
+            if is_allowed_text or (token in self._end_ids and matcher.is_accepting()):
+                allowed_count += 1
+                last_allowed_score = score
+            elif len(refused) > allowed_count + SPARE_REFUSALS:
                 break
             else:
-                scores[token] = -np.inf
-        return False
-
-    def restrict(self, scores: np.ndarray) -> None:
-        if 0 < self._wanted <= FEW and self._restrict_the_best(scores):
-            return
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        scores += _PENALTIES.take(mask, axis=0).reshape(-1)[: len(scores)]
+                refused.append(token)
+        return None
 
     def advance(self, token: int) -> bool:
-        self._matcher.consume_token(token)
-        self._check()
+        if token in self._end_ids and self._matcher.is_accepting():
+            return True
+        self._ask(lambda matcher: matcher.consume_token(token))
+        self._tokens.append(token)
         return self._matcher.is_stopped()
 
     def fork(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._field, self._wanted)
+        twin = copy.copy(self)
+        twin._tokens = self._tokens.copy()
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def _ask(self, question: Callable[[LLMatcher], Answer]) -> Answer:
+        """The shared lexer may be full of other sequences' states. Only a failure on a fresh one is this one's."""
+        compiled = self._compiled
+        if self._copied_from is not compiled.start:
+            self._catch_up()
+        answer = question(self._matcher)
+        if self._matcher.is_error():
+            compiled.renew()
+            self._catch_up()
+            answer = question(self._matcher)
+            compiled.check(self._matcher)
+        return answer
+
+    def _catch_up(self) -> None:
+        self._copied_from = self._compiled.start
+        self._matcher = self._copied_from.deep_copy()
+        self._matcher.consume_tokens(self._tokens)

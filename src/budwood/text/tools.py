@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from budwood.errors import RequestError
+from budwood.text.json_text import as_text, texts_in
 
 MAX_TOOLS = 128
 
@@ -12,6 +13,10 @@ MAX_TOOLS = 128
 class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
+
+    def texts(self) -> list[str]:
+        """What a client gets of it: the name, the arguments as JSON, and each text in those."""
+        return [self.name, as_text(self.arguments), *texts_in(self.arguments)]
 
 
 @dataclass(frozen=True)

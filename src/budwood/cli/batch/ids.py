@@ -10,10 +10,9 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from budwood.api import Model
-from budwood.api.finetune import Finetune
+from budwood.api import Finetune, Model
+from budwood.checkpoints.files import OpenFile, find_files
 from budwood.checkpoints.locate import Source
-from budwood.checkpoints.tensors import file_digest
 from budwood.cli.rows import Row
 from budwood.errors import LoadError
 
@@ -85,12 +84,8 @@ def _files_digest(source: Source, with_code: bool) -> str:
     """Of a folder's configs, tokenizer and chat templates, and of its own Python where that may run."""
     contents: dict[str, Any] = {name: source.read_json(name) for name in SETTINGS_FILES}
     patterns = (*TOKENIZER_FILES, "*.py") if with_code else TOKENIZER_FILES
-    try:
-        for pattern in patterns:
-            for path in source.folder.glob(pattern):
-                contents[path.relative_to(source.folder).as_posix()] = file_digest(path).hex()
-    except OSError as error:
-        raise LoadError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    for path in find_files(source.folder, patterns):
+        contents[path.relative_to(source.folder).as_posix()] = OpenFile(path).digest.hex()
     return _digest(json.dumps(contents, sort_keys=True))
 
 

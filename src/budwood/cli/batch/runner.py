@@ -6,9 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from budwood.api import Model, Result, Stream
-from budwood.api.finetune import Finetune
-from budwood.api.model import IN_FLIGHT
+from budwood.api import IN_FLIGHT, Finetune, Model, Result, Stream
 from budwood.cli.batch.ids import RowIds, adapter_name
 from budwood.cli.batch.output import FORMAT_VERSION, MARK
 from budwood.cli.rows import Row, read_rows

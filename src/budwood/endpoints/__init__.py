@@ -1,0 +1,1 @@
+"""Inference Endpoints: the format of its bodies, which TGI shares, and a handler for it."""
