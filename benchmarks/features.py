@@ -84,7 +84,7 @@ def against_limits(base, label):
             peak = servers.memory(server.pid)
         earlier, os.environ["BUDWOOD_CACHE"] = os.environ.get("BUDWOOD_CACHE", ""), cache
         with budwood.load(adapter, quantize="nf4", speculate=False) as model:
-            decoder, own = model.base.weights, model.adapters.main.adapter.nbytes
+            decoder, own = model.base.runner.decoder, model.adapters.main.adapter.nbytes
             rate = max(decoding_rate(model.generate([9], max_new_tokens=24, **SAMPLED)) for _ in range(3))
             seconds = min(
                 model.generate(passage(model, 1000), max_new_tokens=1).seconds for _ in range(1 + (base == LARGE))

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import budwood
 from benchmarks import fixtures
 from benchmarks.workloads import SAMPLED
-from budwood.api.devices import find_card
+from budwood.loading.devices import find_gpu
 
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 256}
 PROMPT_TOKENS = 16
@@ -49,7 +49,7 @@ def of_budwood(base, folder, quantize, cases, *how):
         def generate(prompts, names, tokens):
             model.generate_many(prompts, adapter=names, max_new_tokens=tokens, **SAMPLED)
 
-        unread = model.base.weights.weights.embedding("embed_tokens").nbytes
+        unread = model.base.runner.decoder.weights.embedding("embed_tokens").nbytes
         read = model.base.nbytes - unread + model.adapters.get("a0").adapter.nbytes
         return [rate(generate, *case, *how) for case in cases], read
 
@@ -73,7 +73,7 @@ def of_peft(base, folder, card, cases, *how):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only try the script, as in Triton's interpreter")
-    tiny, card = parser.parse_args().tiny, find_card("cuda")
+    tiny, card = parser.parse_args().tiny, find_gpu("cuda")
     base = fixtures.random_llama("llama-tiny", TINY) if tiny else fixtures.random_llama()
     streams, adapters, *how = (4, 2, 2, 1) if tiny else (64, 16, 128, 3)
     folder, most, cases = fixtures.adapters(base, adapters), bandwidth(card.device), [(1, 1), (streams, adapters)]

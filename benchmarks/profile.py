@@ -50,7 +50,7 @@ def part_of(step, index, count):
 
 
 def profile(model, sequences, rows, context, adapters):
-    decoder, pages = model.base.weights, -(-(context + rows) // 32)
+    decoder, pages = model.base.runner.decoder, -(-(context + rows) // 32)
     program, shapes, plan = decoder.program, decoder.architecture, decoder.program.plan
     for page in range(sequences * pages):  # untouched pages would all be one page of zeros
         program.copy_page(0, page)

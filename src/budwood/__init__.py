@@ -7,15 +7,15 @@ from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, U
 
 if TYPE_CHECKING:
     from budwood.api import Completion, Model, Piece, Result, Stream, Verdict
-    from budwood.api.loading import load
     from budwood.endpoints.handler import EndpointHandler
+    from budwood.loading.load import load
 
 __version__ = "0.1.0"
 __all__ = [
     "BudwoodError", "Completion", "EndpointHandler", "EngineError", "LoadError", "Model", "Piece", "RequestError",
     "Result", "Stream", "UnknownAdapterError", "UnsafeError", "Verdict", "load",
 ]  # fmt: skip
-_OUTSIDE_THE_FACADE = {"load": "budwood.api.loading", "EndpointHandler": "budwood.endpoints.handler"}
+_OUTSIDE_THE_FACADE = {"load": "budwood.loading.load", "EndpointHandler": "budwood.endpoints.handler"}
 
 
 def __getattr__(name: str) -> object:

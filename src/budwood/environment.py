@@ -5,43 +5,47 @@ import os
 from typing import Any
 
 from budwood.errors import BudwoodError
-from budwood.settings import POSITIVE, SWITCH, Rule, read_value
+from budwood.options import OPTIONS
+from budwood.settings import SWITCH, Rule, read_value
 
-TEXT = Rule("text", str)
-NAMES = Rule("names", str.split)
 MODEL_VARIABLES = ("BUDWOOD_MODEL", "MODEL_ID", "HF_MODEL_ID", "HF_MODEL_DIR")
-OPTIONS = {
-    "quantize": TEXT, "base": TEXT, "recipe": TEXT, "device": TEXT, "threads": POSITIVE, "kv_memory": TEXT,
-    "adapter_dir": TEXT, "adapter_memory": TEXT, "trust_remote_code": SWITCH, "revision": TEXT, "speculate": SWITCH,
-    "safety": NAMES, "same_base": NAMES,
-}  # fmt: skip
+QUANTIZING_SWITCHES = {"LOAD_IN_4BIT": "nf4", "LOAD_IN_8BIT": "int8"}
 
 
-def _read(name: str, rule: Rule) -> Any:
-    return read_value(name, value, rule) if (value := os.environ.get(name, "").strip()) else None
+def _text(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _read(variable: str, rule: Rule) -> Any:
+    return read_value(variable, _text(variable), rule) if _text(variable) else None
 
 
 def model_name() -> str | None:
     """HF_REVISION goes with HF_MODEL_ID alone, since the other names may be folders."""
-    variable = next((name for name in MODEL_VARIABLES if _read(name, TEXT)), None)
-    revision = _read("HF_REVISION", TEXT) if variable == "HF_MODEL_ID" else None
-    return variable and _read(variable, TEXT) + (f"@{revision}" if revision else "")
+    variable = next(filter(_text, MODEL_VARIABLES), None)
+    if variable == "HF_MODEL_ID" and _text("HF_REVISION"):
+        return f"{_text(variable)}@{_text('HF_REVISION')}"
+    return _text(variable) if variable else None
 
 
 def api_keys() -> list[str]:
     """BUDWOOD_API_KEY is one key, which may hold spaces. BUDWOOD_API_KEYS has spaces between its keys."""
+    keys = _text("BUDWOOD_API_KEYS").split()
     one = os.environ.get("BUDWOOD_API_KEY")
-    return [*([one] if one else []), *os.environ.get("BUDWOOD_API_KEYS", "").split()]
+    return [one, *keys] if one else keys
 
 
 def load_options() -> dict[str, Any]:
     """For `budwood.load`."""
-    four, eight = _read("LOAD_IN_4BIT", SWITCH), _read("LOAD_IN_8BIT", SWITCH)
-    if four and eight:
+    switched_on = [kind for variable, kind in QUANTIZING_SWITCHES.items() if _read(variable, SWITCH)]
+    if len(switched_on) > 1:
         raise BudwoodError("LOAD_IN_4BIT and LOAD_IN_8BIT are both set. Choose one.")
-    options = {name: _read(f"BUDWOOD_{name.upper()}", rule) for name, rule in OPTIONS.items()}
-    options["quantize"] = options["quantize"] or ("nf4" if four else "int8" if eight else None)
-    return {name: value for name, value in options.items() if value is not None}
+    options = {"quantize": switched_on[0]} if switched_on else {}
+    for name, option in OPTIONS.items():
+        value = _read(f"BUDWOOD_{name.upper()}", option.kind.in_environment)
+        if value is not None:
+            options[name] = value
+    return options
 
 
 def log_to_stderr() -> None:

@@ -11,8 +11,8 @@ from support import oracle
 from support.tiny import ADAPTERS, BASES, VOCABULARY
 
 import budwood
-from budwood.api import devices
 from budwood.decoder.transformer import forward
+from budwood.loading import devices
 
 IDS = [1, 7, 300, 5, 9, *np.random.default_rng(0).integers(5, VOCABULARY, 150).tolist()]
 SHORT = IDS[:40]  # past a page, and past the windows
@@ -31,7 +31,7 @@ def llama(tiny):
 
 @pytest.fixture
 def card():
-    return devices.find_card("cuda")
+    return devices.find_gpu("cuda")
 
 
 @pytest.mark.parametrize("family", [name for name in BASES if name != "gpt_neox"])
@@ -68,7 +68,7 @@ def test_a_mixed_batch_gives_what_the_cpu_gives(tiny, llama, sampling):
 def test_the_empty_step_before_a_capture_disturbs_no_page(llama):
     from budwood.backends.cuda.batch import Shape
 
-    program, before = llama.base.weights.program, llama.generate(SHORT, max_new_tokens=1, logprobs=0)
+    program, before = llama.base.runner.decoder.program, llama.generate(SHORT, max_new_tokens=1, logprobs=0)
     program.plan.batch.describe([], [], 2)
     for step in program.plan.steps:
         step(Shape(2, 2, 2))
@@ -92,7 +92,7 @@ def test_16_bit_activations_cost_little(tiny, kind):
     """The reference holds the values that the codes stand for."""
     reference = oracle.reference(tiny.base(), tiny.adapter("plain"))
     with load(tiny.adapter("plain"), quantize=kind) as model:
-        weights, inner = model.base.weights.weights, reference.get_base_model()
+        weights, inner = model.base.runner.decoder.weights, reference.get_base_model()
         for module in weights.architecture.projections:
             dense = np.concatenate([values for _, values in weights.dense(module)])
             (inner if module == "lm_head" else inner.model).get_submodule(module).weight.data = torch.tensor(dense)
@@ -135,7 +135,7 @@ def test_the_self_check_passes_and_can_fail(tiny, monkeypatch):
 
     monkeypatch.setattr(selfcheck, "CHUNKS", (30, 3, 1))
     with load(tiny.base("gemma3_text"), quantize="nf4") as model:
-        weights = model.base.weights.weights
+        weights = model.base.runner.decoder.weights
     check = partial(selfcheck.check_against_pytorch, weights.backend, partial(forward, weights, depth=1))
     check()
     attend = recorder.Recorder.attention
@@ -145,10 +145,10 @@ def test_the_self_check_passes_and_can_fail(tiny, monkeypatch):
 
 
 def test_auto_says_why_it_leaves_a_gpu_unused(monkeypatch, caplog, card):
-    assert devices.find_card("cpu") is None
+    assert devices.find_gpu("cpu") is None
     monkeypatch.setattr(devices, "_gpu_is_present", lambda: True)
-    assert devices.find_card("auto") == card
+    assert devices.find_gpu("auto") == card
     monkeypatch.setitem(sys.modules, "budwood.backends.cuda.card", None)
-    assert devices.find_card("auto") is None and "pip install '.[cuda]'" in caplog.text
+    assert devices.find_gpu("auto") is None and "pip install '.[cuda]'" in caplog.text
     with pytest.raises(budwood.LoadError, match="needs the cuda extra"):
-        devices.find_card("cuda")
+        devices.find_gpu("cuda")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import budwood
-from budwood.api import devices
+from budwood.loading import devices
 
 TEXT = np.random.default_rng(1).integers(5, 40, 700).tolist()
 PAGE_BYTES = {"none": 8192 + 32 * 1024, "nf4": 8192 + 16 * 1024, "int8": 8192 + 16 * 1024}

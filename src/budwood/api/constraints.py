@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from budwood.api.finetune import Finetune
 from budwood.engine.penalties import Penalties
 from budwood.engine.tasks import Constraint
 from budwood.errors import RequestError
+from budwood.finetunes.finetune import Finetune
 from budwood.settings import Settings
 from budwood.text.bans import BannedWords
 from budwood.text.grammar import Grammar

@@ -10,16 +10,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from budwood.api.adapters import Adapters
-from budwood.api.base import Base
-from budwood.api.finetune import Finetune
 from budwood.api.request import Request, RequestMaker
 from budwood.api.results import Piece, Result, Statistics
 from budwood.api.stream import Stream
-from budwood.checkpoints.locate import Name, locate
+from budwood.checkpoints.locate import locate
 from budwood.engine.loop import Engine
 from budwood.engine.sequences import MAX_RUNNING
 from budwood.errors import EngineError, RequestError
+from budwood.finetunes.adapters import Adapters
+from budwood.finetunes.base import Base
+from budwood.finetunes.finetune import Finetune
+from budwood.options import Name
 from budwood.recipes.recipe import find_recipe, read_recipe
 
 Input = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]

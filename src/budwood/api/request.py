@@ -7,9 +7,9 @@ from typing import Any
 
 from budwood import cache
 from budwood.api.constraints import Constraints, check_ids
-from budwood.api.finetune import Finetune
 from budwood.engine.tasks import Task
 from budwood.errors import RequestError
+from budwood.finetunes.finetune import Finetune
 from budwood.recipes.prompts import Framing, Prompt, Prompter
 from budwood.settings import Settings, read_settings, read_switch
 from budwood.text.reply import ReplyParser

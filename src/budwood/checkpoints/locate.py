@@ -3,13 +3,12 @@
 import json
 import re
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from budwood.errors import LoadError, first_line
+from budwood.options import Name
 
-Name = str | PathLike[str]
 HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<subfolder>(?:/\w[\w.-]*)*)(?:@(?P<revision>\S+))?")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "budwood.toml")
 WEIGHT_FILES = (("model*.safetensors", "adapter*.safetensors"), ("pytorch_model*.bin", "adapter_model.bin"))

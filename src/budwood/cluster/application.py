@@ -11,6 +11,7 @@ from budwood.cluster.front import make_front
 from budwood.cluster.plan import Plan
 from budwood.cluster.replica import Replica
 from budwood.errors import BudwoodError, suggestion
+from budwood.options import OPTIONS
 from budwood.server.access import Access
 from budwood.server.app import Delegated
 from budwood.server.running import DRAIN_SECONDS
@@ -44,12 +45,12 @@ class Ingress:
 
 def build(arguments: dict[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config file."""
-    known = (*OWN_ARGUMENTS, *environment.OPTIONS)
+    known = (*OWN_ARGUMENTS, *OPTIONS)
     for name in arguments.keys() - known:
         raise BudwoodError(f"budwood takes no argument {name!r}.{suggestion(name, known)}")
     if not (model := arguments.get("model") or environment.model_name()):
         raise BudwoodError("Give the argument `model`, or set MODEL_ID.")
-    options = environment.load_options() | {k: arguments[k] for k in environment.OPTIONS if k in arguments}
+    options = environment.load_options() | {k: arguments[k] for k in OPTIONS if k in arguments}
     count, max_queue = (
         read_value(k, arguments.get(k, v), POSITIVE) for k, v in (("replicas", 1), ("max_queue", MAX_QUEUE))
     )

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from budwood.api.loading import load_with
 from budwood.cluster.plan import THREADS, Plan
 from budwood.errors import BudwoodError, LoadError, first_line, needs_extra
+from budwood.loading.load import load_with
 from budwood.machine import usable_cores
 from budwood.server import running
 from budwood.server.access import Access

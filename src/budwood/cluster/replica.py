@@ -8,10 +8,10 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message, Scope
 
-from budwood.api.loading import load_with
 from budwood.cluster.plan import Plan
 from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError
+from budwood.loading.load import load_with
 from budwood.server.app import make_app
 
 # Passing a part of a stream through Ray takes a millisecond of CPU, so parts are spaced: more with more streams.

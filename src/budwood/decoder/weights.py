@@ -12,7 +12,7 @@ from budwood import cache
 from budwood.backends.interface import Backend, Linear, Matrix, Norm
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.matrices import StoredMatrix
-from budwood.checkpoints.quantize import GROUP
+from budwood.checkpoints.quantize import GROUP, QUANTIZATIONS
 from budwood.checkpoints.tensors import Tensors
 from budwood.decoder.architecture import HEAD, Architecture
 from budwood.decoder.families import short_name
@@ -74,6 +74,11 @@ class Checkpoint:
         """`widest` is the most bytes that the back end gives a weight."""
         each = {name: min(BYTES.get(self.kind(name, quantize), 2), widest) for name in self.matrices}
         return int(sum(matrix.outputs * matrix.inputs * each[name] for name, matrix in self.matrices.items()))
+
+    def sizes(self) -> dict[str, int]:
+        """In each quantisation that it can run as."""
+        kinds = ["none", self.stored_kind] if self.stored_kind else [kind for kind in QUANTIZATIONS if kind != "auto"]
+        return {kind: self.size(kind) for kind in kinds}
 
     def choose(self, quantize: str, roomy: str = "int8", memory: int | None = None, widest: int = 4) -> str:
         """Settle `auto`, and refuse what cannot be. `roomy` is the choice where it fits."""

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from budwood.api import divided
-from budwood.api.loading import load
-from budwood.checkpoints.locate import Name
 from budwood.endpoints.body import EndpointBody
 from budwood.environment import load_options
+from budwood.loading.load import load
+from budwood.options import Name
 
 log = logging.getLogger("budwood")
 

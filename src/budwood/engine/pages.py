@@ -3,13 +3,10 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from budwood.backends.interface import PAGE_TOKENS, Logits
-from budwood.decoder.decoder import Decoder, Run
-from budwood.engine.runner import Adapter, Chunk, PageUse
-from budwood.errors import NoRoomError
+from budwood.backends.interface import PAGE_TOKENS
+from budwood.engine.runner import Adapter
 
 KEY_BYTES = 20
 
@@ -155,39 +152,3 @@ class PagedCache:
 
     def free(self) -> None:
         self.truncate(0)
-
-
-class PagedRunner:
-    """The fast path: our own decoder, on pages."""
-
-    speculates = True
-
-    def __init__(self, decoder: Decoder, page_count: int) -> None:
-        self.decoder = decoder
-        self.pool = PagePool(page_count, decoder.program.copy_page)
-        self.context = min(decoder.architecture.context, page_count * PAGE_TOKENS)
-        self.max_rows = decoder.max_rows
-        decoder.program.allocate_pages(page_count)
-
-    def open(self, adapter: Adapter, tenant: str) -> PagedCache:
-        return PagedCache(self.pool, adapter, tenant)
-
-    def can_hold(self, lengths: Iterable[int]) -> bool:
-        return sum(map(pages_for, lengths)) <= self.pool.count
-
-    def page_use(self) -> PageUse:
-        return PageUse(self.pool.count, self.pool.in_use)
-
-    def forward(self, chunks: Sequence[Chunk]) -> Sequence[Logits | Exception]:
-        paged: Any = chunks
-        runs = [Run(new, len(kv.tokens), scored, kv.pages, kv.adapter, brief) for kv, new, scored, brief in paged]
-        try:
-            logits = self.decoder.forward(runs)
-        except NoRoomError as error:
-            return [error] * len(chunks)
-        for chunk in paged:
-            chunk.cache.extend(chunk.tokens)
-        return [Logits(rows["score"], rows["id"]) if rows.dtype.names else Logits(rows) for rows in logits]
-
-    def close(self) -> None:
-        self.decoder.program.close()

@@ -10,9 +10,9 @@ from typing import Any
 
 import jinja2.meta
 
-from budwood.checkpoints.locate import Name
 from budwood.checkpoints.quantize import read_quantization
 from budwood.errors import BudwoodError, LoadError, first_line, suggestion
+from budwood.options import Name
 from budwood.settings import BANS, POSITIVE, RULES, read_settings, read_value
 from budwood.text.files import read_text
 from budwood.text.templates import RECIPE

@@ -25,14 +25,13 @@ OPTIONS: dict[str, dict[str, str]] = {  # with their defaults. The value after t
 class Safety:
     """The main model's checkers guard every adapter. An adapter's recipe adds its own."""
 
-    def __init__(self, chosen: Any, of_main: Sequence[str], load_model: Callable[..., Any]) -> None:
-        chosen = list(chosen) if isinstance(chosen, list | tuple) else [chosen]
+    def __init__(self, chosen: Sequence[object], of_main: Sequence[str], load_model: Callable[..., Any]) -> None:
         self._load_model, self._lock, self._uses_recipes = load_model, threading.Lock(), "none" not in chosen
         self._loaded: dict[str, Guard] = {}
         if not all(isinstance(one, str | Checker) for one in chosen):
             raise LoadError("A safety checker is a name, or an object with a `name` and a `check(text, prompt)`.")
         named = [one for one in (*(of_main if self._uses_recipes else ()), *chosen) if isinstance(one, str)]
-        self._everywhere = [*self._load(named, True), *(Guard(one) for one in chosen if not isinstance(one, str))]
+        self._everywhere = [*self._load(named, True), *(Guard(one) for one in chosen if isinstance(one, Checker))]
 
     def guards(self, of_recipe: Sequence[str], download: bool) -> tuple[Guard, ...]:
         return tuple(dict.fromkeys([*self._everywhere, *self._load(of_recipe if self._uses_recipes else (), download)]))

@@ -8,11 +8,11 @@ from collections import OrderedDict, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from budwood.api.base import Base
-from budwood.api.finetune import Finetune
 from budwood.checkpoints.files import State, states
 from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError, RequestError, UnknownAdapterError, suggestion
+from budwood.finetunes.base import Base
+from budwood.finetunes.finetune import Finetune
 from budwood.recipes.recipe import Recipe
 from budwood.safety.selection import Safety
 

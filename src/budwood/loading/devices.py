@@ -41,7 +41,7 @@ def _gpu_is_present() -> bool:
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
-def find_card(device: str) -> "Card | None":
+def find_gpu(device: str) -> "Card | None":
     """None stands for the CPU."""
     if device not in DEVICES:
         raise LoadError(f"There is no device {device!r}. Choose from {', '.join(DEVICES)}.")
@@ -68,7 +68,7 @@ def on_cpu(checkpoint: Checkpoint, quantize: str, threads: int) -> Placement:
     return Placement(weights, CPU_ROWS, kv_tokens, lambda: available_memory() - weights.nbytes)
 
 
-def on_card(checkpoint: Checkpoint, quantize: str, card: "Card") -> Placement:
+def on_gpu(checkpoint: Checkpoint, quantize: str, card: "Card") -> Placement:
     from budwood.backends.cuda.backend import CudaBackend
     from budwood.backends.cuda.selfcheck import check_against_pytorch
 

@@ -1,17 +1,16 @@
 """A loaded base: its runner, and how adapters attach to it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-from budwood.api.finetune import Finetune, read_defaults
-from budwood.api.identity import Identity
 from budwood.checkpoints.description import CONFIG_FILES, TOKENIZER_FILES, describe
 from budwood.checkpoints.files import unchanged
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
-from budwood.engine.runner import Runner
+from budwood.engine.runner import Adapter, Runner
 from budwood.errors import LoadError
+from budwood.finetunes.finetune import Finetune, read_defaults
+from budwood.finetunes.identity import Identity
 from budwood.recipes.recipe import Recipe, recipe_in
 from budwood.text.language import Language
 
@@ -21,17 +20,11 @@ CHECKPOINT_FILES = (
 )  # fmt: skip
 
 
-class Adaptable(Protocol):
-    base: Any  # the adapter that changes nothing
-
-    def load_adapter(self, source: Source) -> Any: ...
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Base:
     finetune: Finetune  # the base by itself
     runner: Runner
-    weights: Adaptable
+    load_adapter: Callable[[Source], Adapter]
     digest: str  # of the stored weights
     quantize: str
     device: str
@@ -51,7 +44,7 @@ class Base:
         if not source.is_adapter:
             raise LoadError(f"{source.name} is no adapter: it has no adapter_config.json.")
         recipe = recipe or recipe_in(source.folder)
-        adapter = self.weights.load_adapter(source)
+        adapter = self.load_adapter(source)
         self.identity.check(LoraConfig(source, PEFT_ONLY))
         language = Language.of(describe(source, self.remote_code, base.language.description), base.language)
         codec, base_codec = language.codec, base.language.codec

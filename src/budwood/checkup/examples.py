@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from budwood.api.finetune import Finetune
-from budwood.api.model import Model
+from budwood.api import Finetune, Model
 from budwood.engine.sampling import log_softmax
 from budwood.errors import RequestError
 

@@ -1,0 +1,1 @@
+"""`budwood check`: is a fine-tune whole, live, able to stop, and prompted as it was trained?"""

@@ -1,0 +1,149 @@
+"""Puts a base on a runner: our own decoder where it can, and transformers otherwise."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from budwood.backends.interface import PAGE_TOKENS
+from budwood.checkpoints.description import describe
+from budwood.checkpoints.locate import Source
+from budwood.checkpoints.tensors import Tensors
+from budwood.decoder.architecture import Architecture
+from budwood.decoder.decoder import Decoder
+from budwood.decoder.weights import Checkpoint
+from budwood.engine.paged_runner import PagedRunner
+from budwood.engine.pages import pages_for
+from budwood.engine.runner import Adapter
+from budwood.errors import BudwoodError, LoadError, UnsupportedError, needs_extra
+from budwood.finetunes.base import Base
+from budwood.finetunes.finetune import Finetune, read_defaults
+from budwood.finetunes.identity import Identity
+from budwood.loading.devices import CPU_KV_TOKENS, Placement, on_cpu, on_gpu
+from budwood.machine import available_memory, format_size
+from budwood.recipes.recipe import Recipe
+from budwood.text.language import Language
+
+if TYPE_CHECKING:
+    from budwood.backends.cuda.card import Card
+
+log = logging.getLogger("budwood")
+
+DEFAULT_KV_SHARE = 0.5  # of the free memory, at most
+
+
+class Hardware(NamedTuple):
+    gpu: "Card | None"
+    threads: int
+    kv_bytes: int | None  # as the user asked
+
+
+class _Common(NamedTuple):
+    """What a base has on either runner."""
+
+    finetune_of: Callable[[Adapter], Finetune]
+    remote_code: bool
+    same_names: Sequence[str]
+
+
+def run_base(
+    source: Source, *, recipe: Recipe, quantize: str, hardware: Hardware, remote_code: bool, same_names: Sequence[str]
+) -> Base:
+    """`same_names` are those that the user has said are this model's."""
+    description = describe(source, remote_code)
+    if description.tokenizer is None:
+        raise LoadError(f"{source.name} has no tokenizer. Save one into it with tokenizer.save_pretrained().")
+    defaults = read_defaults(source, description.config)
+
+    def finetune_of(adapter: Adapter) -> Finetune:
+        return Finetune(source.name, source, adapter, Language.of(description), defaults, recipe)
+
+    common = _Common(finetune_of, remote_code, same_names)
+    try:
+        placement = _place(source, description.config, quantize, hardware, remote_code)
+    except UnsupportedError as lack:
+        return _on_transformers(source, str(lack), quantize, hardware, common)
+    decoder = Decoder(placement.weights, placement.max_rows)
+    try:
+        return _on_decoder(decoder, placement, hardware, common)
+    except BaseException:
+        decoder.program.close()
+        raise
+
+
+def _place(source: Source, config: dict[str, Any], quantize: str, hardware: Hardware, remote_code: bool) -> Placement:
+    if remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+        raise UnsupportedError("code of its own")
+    checkpoint = Checkpoint(source, Architecture(config, source.name))
+    if hardware.gpu:
+        return on_gpu(checkpoint, quantize, hardware.gpu)
+    return on_cpu(checkpoint, quantize, hardware.threads)
+
+
+def _on_decoder(decoder: Decoder, placement: Placement, hardware: Hardware, common: _Common) -> Base:
+    weights = placement.weights
+    page_count = _page_count(
+        page_bytes=decoder.program.page_bytes,
+        context=weights.architecture.context,
+        wanted_tokens=placement.kv_tokens,
+        free_bytes=placement.free_memory(),
+        kv_bytes=hardware.kv_bytes,
+    )
+    return Base(
+        finetune=common.finetune_of(decoder.base),
+        runner=PagedRunner(decoder, page_count),
+        load_adapter=decoder.load_adapter,
+        identity=Identity(weights.checkpoint.tensors, common.same_names),
+        digest=weights.checkpoint.tensors.digest,
+        quantize=weights.quantize,
+        device=weights.backend.name,
+        nbytes=weights.nbytes,
+        sizes=weights.checkpoint.sizes(),
+        kv_bytes_per_token=decoder.program.page_bytes // PAGE_TOKENS,
+        is_fast_path=True,
+        remote_code=common.remote_code,
+    )
+
+
+def _on_transformers(source: Source, lack: str, quantize: str, hardware: Hardware, common: _Common) -> Base:
+    """`lack` is what the model has that our decoder does not."""
+    with needs_extra("torch", f"{source.name} has {lack}, so it runs through transformers. That"):
+        from budwood.fallback.model import TorchModel
+        from budwood.fallback.runner import TorchRunner
+    log.warning("%s has %s, so it runs through transformers, which is the slower path.", source.name, lack)
+    tensors = Tensors(source)
+    model = TorchModel(tensors, quantize, hardware.gpu is not None, hardware.threads, common.remote_code)
+    page_count = _page_count(
+        page_bytes=model.kv_bytes_per_token * PAGE_TOKENS,
+        context=model.context,
+        wanted_tokens=max(model.context, CPU_KV_TOKENS),
+        free_bytes=available_memory(),
+        kv_bytes=hardware.kv_bytes,
+    )
+    return Base(
+        finetune=common.finetune_of(model.base),
+        runner=TorchRunner(model.context, page_count * PAGE_TOKENS),
+        load_adapter=model.load_adapter,
+        identity=Identity(tensors, common.same_names),
+        digest=model.digest,
+        quantize=model.quantize,
+        device=model.device_name,
+        nbytes=model.nbytes,
+        sizes=model.sizes,
+        kv_bytes_per_token=model.kv_bytes_per_token,
+        is_fast_path=False,
+        remote_code=common.remote_code,
+    )
+
+
+def _page_count(*, page_bytes: int, context: int, wanted_tokens: int, free_bytes: int, kv_bytes: int | None) -> int:
+    if kv_bytes is None:
+        affordable_bytes = max(int(free_bytes * DEFAULT_KV_SHARE), page_bytes)
+        kv_bytes = min(pages_for(wanted_tokens) * page_bytes, affordable_bytes)
+    elif kv_bytes > free_bytes:
+        raise BudwoodError(f"The KV memory is {format_size(kv_bytes)}, but {format_size(max(free_bytes, 0))} is free.")
+    count = kv_bytes // page_bytes
+    if not count:
+        raise BudwoodError(f"The KV memory must hold one page, which takes {format_size(page_bytes)}.")
+    if count * PAGE_TOKENS < context:
+        log.info("The KV memory holds %d tokens, of the model's context of %d.", count * PAGE_TOKENS, context)
+    return count
