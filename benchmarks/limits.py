@@ -6,29 +6,46 @@ import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import binding
 
-from budwood.backends.cpu.emitter import Emitter, Int, Value, Variable, emit_tiles
+from budwood.backends.cpu.constants import CACHE_LINE_BYTES, symbol_of
+from budwood.backends.cpu.emitter import Address, Emitter, Int, Value, Variable, emit_tiles
 from budwood.backends.cpu.isa import choose_isa
 from budwood.backends.cpu.library import target_machine
+from budwood.backends.cpu.matmul_tiles import DOT_BYTES, PREFETCH_BYTES
 from budwood.machine import usable_cores
 
 CHAINS = 12  # independent sums, enough to fill the pipelines
+READ_BYTES = 2**30  # by all cores together: far more than any cache holds
+MULTIPLY_ROUNDS = 10**6
+TRIES = 15  # of which the fastest counts
+_Loop = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 
 
-def read(e: Emitter, start: Int, size: Int) -> None:
+class Limits(NamedTuple):
+    """On all cores."""
+
+    bytes_a_second: float
+    multiply_adds_a_second: float  # of int8
+
+    def __str__(self):
+        return f"{self.bytes_a_second / 1e9:.1f} GB/s, {self.multiply_adds_a_second / 1e9:.0f} G multiply-adds/s"
+
+
+def read(e: Emitter, start: Address, size_bytes: Int) -> None:
     total = Variable(e.constant(0, e.ints))
-    with e.loop(0, size, 64) as at:
-        e.prefetch(start + at + 4096)
-        total.value = total.value + e.load(start + at, e.ints)
+    with e.loop(0, size_bytes, CACHE_LINE_BYTES) as offset:
+        e.prefetch(start + offset + PREFETCH_BYTES)
+        total.value = total.value + e.load(start + offset, e.ints)
     e.store(start, total.value)
 
 
-def multiply(e: Emitter, start: Int, count: Int) -> None:
-    sums = [Variable(e.load(start + 64 * chain, e.ints)) for chain in range(CHAINS)]
-    with e.loop(0, count):
+def multiply(e: Emitter, start: Address, rounds: Int) -> None:
+    sums = [Variable(e.load(start + chain * CACHE_LINE_BYTES, e.ints)) for chain in range(CHAINS)]
+    with e.loop(0, rounds):
         for total in sums:
             total.value = e.dot(total.value, total.value.view(e.bytes), e.load(start, e.bytes))
     e.store(start, reduce(Value.__add__, (total.value for total in sums)))
@@ -36,28 +53,32 @@ def multiply(e: Emitter, start: Int, count: Int) -> None:
 
 @cache
 def limits():
-    """(bytes a second, int8 multiply-adds a second), on all cores."""
-    isa, cores = choose_isa(), usable_cores()
-    machine, module = target_machine(isa), binding.parse_assembly(str(emit_tiles((read, multiply), isa)))
+    isa = choose_isa()
+    cores = usable_cores()
+    machine = target_machine(isa)
+    module = binding.parse_assembly(str(emit_tiles((read, multiply), isa)))
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
     engine = binding.create_mcjit_compiler(module, machine)
-    blocks = [np.ones(2**30 // cores, np.uint8) for _ in range(cores)]
+    block_bytes = READ_BYTES // cores // CACHE_LINE_BYTES * CACHE_LINE_BYTES
+    blocks = [np.ones(block_bytes, np.uint8) for _ in range(cores)]
 
     def best_rate(name, count):
-        function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(
-            engine.get_function_address(f"budwood_{name}")
-        )
-        times = []
+        loop = _Loop(engine.get_function_address(symbol_of(name)))
+        seconds = []
         with ThreadPoolExecutor(cores) as pool:
-            for _ in range(15):
+            for _ in range(TRIES):
                 started = time.perf_counter()
-                list(pool.map(lambda block: function(block.ctypes.data, count), blocks))
-                times.append(time.perf_counter() - started)
-        return cores * count / min(times)
+                list(pool.map(lambda block: loop(block.ctypes.data, count), blocks))
+                seconds.append(time.perf_counter() - started)
+        return cores * count / min(seconds)
 
-    return best_rate("read", len(blocks[0]) // 64 * 64), best_rate("multiply", 10**6) * CHAINS * isa.lanes * 4
+    round_multiply_adds = CHAINS * isa.lanes * DOT_BYTES
+    return Limits(
+        bytes_a_second=best_rate("read", block_bytes),
+        multiply_adds_a_second=best_rate("multiply", MULTIPLY_ROUNDS) * round_multiply_adds,
+    )
 
 
 if __name__ == "__main__":
-    print("{:.1f} GB/s, {:.0f} G multiply-adds/s".format(*(limit / 1e9 for limit in limits())))
+    print(limits())

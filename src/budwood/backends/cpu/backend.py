@@ -11,21 +11,24 @@ from budwood.backends.cpu.pool import Pool
 from budwood.backends.cpu.recorder import Buffer, Recorder
 from budwood.backends.cpu.tables import Table
 from budwood.backends.interface import Operations, Patch, Segment, Tensor
+from budwood.backends.rows import scored_sources
 from budwood.checkpoints.quantize import Quantized
 from budwood.errors import EngineError
 from budwood.machine import reserve_memory
 
 LAYOUT_VERSION = 1
-PAGE_GAP = 8192  # page sizes are multiples of a large power of two; without a gap, all would share cache sets
+PAGE_GAP_BYTES = 8192  # page sizes are multiples of a large power of two; without a gap, all would share cache sets
 
 
 class CpuProgram:
     def __init__(self, plan: Recorder, outputs: list[Buffer], threads: int) -> None:
-        self.plan, self._outputs, self._threads = plan, outputs, threads
+        self.plan = plan
+        self._outputs = outputs
+        self._threads = threads
         self._base = Table.of_base(plan.sites, plan.isa, plan.float_type)
-        self._slots = {site.name: slot for site, slot in plan.sites.items()}
-        self._pool = Pool(plan.isa, plan.steps, threads, plan.scratch_bytes)
-        self.page_bytes: int = plan.page_bytes + PAGE_GAP
+        self._first_slots = {site.name: slot for site, slot in plan.sites.items()}
+        self._pool = Pool(plan.isa, plan.steps, threads=threads, scratch_bytes=plan.scratch_bytes)
+        self.page_bytes: int = plan.page_bytes + PAGE_GAP_BYTES
 
     def allocate_pages(self, count: int) -> None:
         memory = reserve_memory(count * self.page_bytes, huge_from=0)
@@ -36,21 +39,15 @@ class CpuProgram:
         self._pages[target] = self._pages[source]
 
     def prepare(self, patch: Patch) -> Table:
-        return self._base.patched(patch, self._slots)
+        return self._base.patched(patch, self._first_slots)
 
     def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> list[np.ndarray]:
         plan = self.plan
         plan.input.values[: len(inputs), : plan.input.width] = inputs
-        rows, scored, end = [], [], 0
-        sources: list[int] = []
-        for segment in segments:
-            table = cast(Table, segment.adapter or self._base)
-            rows.append((segment.rows, table))
-            scored.append((segment.scored, table))
-            end += segment.rows
-            sources += range(end - segment.scored, end)
-        plan.all_rows.describe(rows)
-        plan.scored_rows.describe(scored)
+        tables = [cast(Table, segment.adapter or self._base) for segment in segments]
+        plan.all_rows.describe([segment.rows for segment in segments], tables)
+        plan.scored_rows.describe([segment.scored for segment in segments], tables)
+        sources = scored_sources(segments)
         plan.scored_rows.sources[: len(sources)] = sources
         plan.sequences.describe(segments, plan.heads, self._threads)
         self._pool.run()
@@ -64,15 +61,19 @@ class CpuProgram:
 
 class CpuBackend:
     def __init__(self, threads: int, isa: Isa | None = None) -> None:
-        self.threads, self.isa = threads, isa or choose_isa()
-        self.name = f"{threads} CPU thread{'s' * (threads > 1)} ({self.isa.name})"
-        self.layout = f"cpu {LAYOUT_VERSION} {self.isa.panel} {self.isa.weight_offset}"
+        self.threads = threads
+        self.isa = isa or choose_isa()
+        noun = "threads" if threads > 1 else "thread"
+        self.name = f"{threads} CPU {noun} ({self.isa.name})"
+        self.layout = f"cpu {LAYOUT_VERSION} {self.isa.panel_width} {self.isa.weight_offset}"
 
     def pack(self, weights: np.ndarray | Quantized) -> np.ndarray:
         if isinstance(weights, Quantized):
             return quantized_panels(weights, self.isa).reshape(-1)
-        return np.ascontiguousarray(dense_panels(pad_rows(weights), self.isa.panel)).reshape(-1).view(np.uint8)
+        panels = dense_panels(pad_rows(weights), self.isa.panel_width)
+        return np.ascontiguousarray(panels).reshape(-1).view(np.uint8)
 
     def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> CpuProgram:
         recorder = Recorder(self.isa, max_rows, exact)
-        return CpuProgram(recorder, forward(recorder), self.threads)
+        outputs = forward(recorder)
+        return CpuProgram(recorder, outputs, self.threads)

@@ -3,28 +3,41 @@
 import inspect
 import sys
 from functools import cache
+from typing import NamedTuple
 
 import numba
 from llvmlite import binding
 
-from budwood.backends.cpu import attention_kernels, linear_kernels, walker
+from budwood.backends.cpu import attention_kernels, kv_kernels, linear_kernels, row_kernels, walker
+from budwood.backends.cpu.constants import symbol_of
 from budwood.backends.cpu.emitter import emit_tiles
 from budwood.backends.cpu.isa import ISAS, Isa
 from budwood.backends.cpu.library import target_machine
 from budwood.backends.cpu.native import OPTIONS, TILES
 
-KERNELS = (*walker.KERNELS, *linear_kernels.KERNELS, *attention_kernels.KERNELS)
+KERNELS = (
+    *walker.KERNELS,
+    *row_kernels.KERNELS,
+    *linear_kernels.KERNELS,
+    *kv_kernels.KERNELS,
+    *attention_kernels.KERNELS,
+)
+
+
+class _Compiled(NamedTuple):
+    numba_symbol: str
+    source: str  # LLVM IR
 
 
 @cache
-def _kernel_sources() -> dict[str, tuple[str, str]]:
-    """Each kernel's symbol and IR."""
-    sources = {}
+def _compiled_kernels() -> dict[str, _Compiled]:
+    """By the symbol that each is to have."""
+    kernels = {}
     for kernel in KERNELS:
-        signature = numba.int64(*[numba.int64] * len(inspect.signature(kernel).parameters))
-        compiled = numba.cfunc(signature, **OPTIONS)(kernel)
-        sources[f"budwood_{kernel.__name__}"] = compiled.native_name, compiled.inspect_llvm()
-    return sources
+        parameters = [numba.int64 for _ in inspect.signature(kernel).parameters]
+        compiled = numba.cfunc(numba.int64(*parameters), **OPTIONS)(kernel)
+        kernels[symbol_of(kernel.__name__)] = _Compiled(compiled.native_name, compiled.inspect_llvm())
+    return kernels
 
 
 def compile_object(isa: Isa) -> bytes:
@@ -32,17 +45,18 @@ def compile_object(isa: Isa) -> bytes:
 
     def parse(source: str) -> binding.ModuleRef:
         parsed = binding.parse_assembly(source)
-        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+        parsed.triple = machine.triple
+        parsed.data_layout = str(machine.target_data)
         return parsed
 
     module = parse(str(emit_tiles(TILES, isa)))
-    for name, (symbol, source) in _kernel_sources().items():
-        kernel = parse(source)
-        kernel.get_function(symbol).name = name
+    for symbol, compiled in _compiled_kernels().items():
+        kernel = parse(compiled.source)
+        kernel.get_function(compiled.numba_symbol).name = symbol
         module.link_in(kernel)
     for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name not in _kernel_sources():
-            value.linkage = "internal"
+        if not value.is_declaration and value.name not in _compiled_kernels():
+            value.linkage = "internal"  # so that tiles and helpers can be inlined and dropped
     module.verify()
     passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
@@ -50,4 +64,5 @@ def compile_object(isa: Isa) -> bytes:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(compile_object(next(isa for isa in ISAS if isa.name == sys.argv[1])))
+    by_name = {isa.name: isa for isa in ISAS}
+    sys.stdout.buffer.write(compile_object(by_name[sys.argv[1]]))

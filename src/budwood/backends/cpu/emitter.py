@@ -4,26 +4,36 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 from llvmlite import ir
 
+from budwood.backends.cpu.constants import BFLOAT16, FLOAT32, FLOAT_BYTES, symbol_of
 from budwood.backends.cpu.isa import Isa
-from budwood.backends.cpu.records import BFLOAT16, FLOAT32
 
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+
+ALL_BUT_SIGN = 0x7FFFFFFF  # of a float32
+# Between float16 and float32, where no instruction does it
+HALF_SHIFT = 13  # float32 has this many more bits of fraction
+HALF_REBIAS = 2.0**112  # the biases of the exponents are 127 and 15
+HALF_SIGN = 0x8000
+EXTRA_EXPONENT_BITS = 0x70000000
 
 
 def _element(kind: ir.Type) -> ir.Type:
     return kind.element if isinstance(kind, ir.VectorType) else kind
 
 
-def _operator(for_integers: str, for_floats: str = "", comparison: str = "") -> Callable[[Value, Any], Value]:
-    def apply(self: Value, other: Any) -> Value:
+def _operator(for_integers: str, for_floats: str = "", comparison: str = "") -> Callable[[Value, Operand], Value]:
+    def apply(self: Value, other: Operand) -> Value:
         instruction = getattr(self.builder, for_floats if _element(self.type) == F32 else for_integers)
-        operands = self.raw, self.like(other).raw
-        return Value(self.builder, instruction(comparison, *operands) if comparison else instruction(*operands))
+        right = self.like(other).raw
+        if comparison:
+            return Value(self.builder, instruction(comparison, self.raw, right))
+        return Value(self.builder, instruction(self.raw, right))
 
     return apply
 
@@ -32,7 +42,9 @@ class Value:
     """A scalar or vector. The right operand of an operator may also be a number, or a scalar to spread."""
 
     def __init__(self, builder: ir.IRBuilder, raw: ir.Value) -> None:
-        self.builder, self.raw, self.type = builder, raw, raw.type
+        self.builder = builder
+        self.raw = raw
+        self.type = raw.type
 
     __add__ = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
@@ -48,7 +60,8 @@ class Value:
     __gt__ = _operator("icmp_signed", "fcmp_ordered", ">")
     signed_shift = _operator("ashr")
 
-    def like(self, other: Any) -> Value:
+    def like(self, other: Operand) -> Value:
+        """`other` as a value of this one's type."""
         if not isinstance(other, Value):
             is_vector = isinstance(self.type, ir.VectorType)
             return Value(self.builder, self.type([other] * self.type.count if is_vector else other))
@@ -60,9 +73,8 @@ class Value:
 
     def shuffle(self, lanes: Iterable[int]) -> Value:
         order = list(lanes)
-        return Value(
-            self.builder, self.builder.shuffle_vector(self.raw, self.raw, ir.VectorType(I32, len(order))(order))
-        )
+        mask = ir.VectorType(I32, len(order))(order)
+        return Value(self.builder, self.builder.shuffle_vector(self.raw, self.raw, mask))
 
     def cast(self, instruction: str, kind: ir.Type) -> Value:
         """Convert each lane to `kind`."""
@@ -70,28 +82,37 @@ class Value:
         return Value(self.builder, getattr(self.builder, instruction)(self.raw, target))
 
     def view(self, kind: ir.Type) -> Value:
+        """The same bits as another type."""
         return Value(self.builder, self.builder.bitcast(self.raw, kind))
 
-    def where(self, condition: Value, otherwise: Any) -> Value:
+    def where(self, condition: Value, otherwise: Operand) -> Value:
         return Value(self.builder, self.builder.select(condition.raw, self.raw, self.like(otherwise).raw))
 
-    def at_least(self, other: Any) -> Value:
+    def at_least(self, other: Operand) -> Value:
         """The larger of the two; `other` where this is NaN."""
         return self.where(self > other, other)
 
-    def at_most(self, other: Any) -> Value:
+    def at_most(self, other: Operand) -> Value:
         return self.where(self < other, other)
 
     def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes in a fixed order."""
         value = self
-        while (half := value.type.count // 2) > 0:
+        while value.type.count > 1:
+            half = value.type.count // 2
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
         return Value(self.builder, self.builder.extract_element(value.raw, I32(0)))
 
 
-Int = Value  # in a tile's signature: int64, addresses too
+Operand = Value | float
+
+# In a tile's signature, these names give the native types.
+Int = Value  # int64
+Address = Value  # int64
 Float = Value  # float32
+NATIVE_TYPES = {"Int": I64, "Address": I64, "Float": F32, "None": ir.VoidType()}
+
+Tile = Callable[..., Value | None]  # takes an Emitter first, and emits the body of one native function
 
 
 class Variable:
@@ -101,32 +122,41 @@ class Variable:
         self.builder = initial.builder
         block = self.builder.block
         self.builder.position_at_start(self.builder.function.entry_basic_block)
-        self.slot = self.builder.alloca(initial.type)
+        self._storage = self.builder.alloca(initial.type)
         self.builder.position_at_end(block)
         self.value = initial
 
     @property
     def value(self) -> Value:
-        return Value(self.builder, self.builder.load(self.slot))
+        return Value(self.builder, self.builder.load(self._storage))
 
     @value.setter
     def value(self, value: Value) -> None:
-        self.builder.store(value.raw, self.slot)
+        self.builder.store(value.raw, self._storage)
 
 
 class Emitter:
-    def __init__(self, builder: ir.IRBuilder, isa: Isa) -> None:
-        self.builder, self.isa, self.lanes = builder, isa, isa.lanes
-        self.floats, self.ints = ir.VectorType(F32, isa.lanes), ir.VectorType(I32, isa.lanes)
-        self.shorts, self.bytes = ir.VectorType(I16, 2 * isa.lanes), ir.VectorType(I8, 4 * isa.lanes)
+    """Control flow, memory and intrinsics. Tiles call it `e`. Python's own `for` and `if` run while emitting."""
 
-    def constant(self, number: Any, kind: ir.Type = I64) -> Value:
+    def __init__(self, builder: ir.IRBuilder, isa: Isa) -> None:
+        self.builder = builder
+        self.isa = isa
+        self.lanes = isa.lanes
+        self.vector_bytes = isa.lanes * FLOAT_BYTES
+        # One vector register, seen as each type
+        self.floats = ir.VectorType(F32, isa.lanes)
+        self.ints = ir.VectorType(I32, isa.lanes)
+        self.shorts = ir.VectorType(I16, 2 * isa.lanes)
+        self.bytes = ir.VectorType(I8, self.vector_bytes)
+
+    def constant(self, number: Operand, kind: ir.Type = I64) -> Value:
         return Value(self.builder, kind(None)).like(number)
 
     def intrinsic(self, name: str, result: ir.Type, *arguments: Value) -> Value:
-        module, name = self.builder.module, f"llvm.{name}"
+        module = self.builder.module
+        symbol = f"llvm.{name}"
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = module.globals.get(name) or ir.Function(module, kind, name)
+        function = module.globals.get(symbol) or ir.Function(module, kind, symbol)
         return Value(self.builder, self.builder.call(function, [argument.raw for argument in arguments]))
 
     @contextmanager
@@ -143,7 +173,7 @@ class Emitter:
         self.builder.branch(test)
         self.builder.position_at_end(after)
 
-    def when(self, condition: Value) -> Any:
+    def when(self, condition: Value) -> AbstractContextManager[object]:
         return self.builder.if_then(condition.raw)
 
     def cases(self, selector: Value, options: Iterable[int]) -> Iterator[int]:
@@ -167,9 +197,8 @@ class Emitter:
 
     def prefetch(self, address: Value) -> None:
         read, second_level, data = (self.constant(flag, I32) for flag in (0, 2, 1))
-        self.intrinsic(
-            "prefetch.p0", ir.VoidType(), address.cast("inttoptr", I8.as_pointer()), read, second_level, data
-        )
+        pointer = address.cast("inttoptr", I8.as_pointer())
+        self.intrinsic("prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
 
     def load_floats(self, address: Value, kind: int) -> Value:
         """A vector of float32 from memory that holds `kind`. Halves must be finite."""
@@ -180,18 +209,23 @@ class Emitter:
             return (bits.cast("zext", I32) << 16).view(self.floats)
         if self.isa.converts_halves:
             return bits.cast("bitcast", ir.HalfType()).cast("fpext", F32)
-        return ((bits.cast("sext", I32) << 13) & ~0x70000000).view(self.floats) * 2.0**112
+        shifted = bits.cast("sext", I32) << HALF_SHIFT
+        return (shifted & ~EXTRA_EXPONENT_BITS).view(self.floats) * HALF_REBIAS
 
     def to_halves(self, value: Value) -> Value:
         if self.isa.converts_halves:
             return value.cast("fptrunc", ir.HalfType())
-        bits = (value * 2.0**-112).view(self.ints)
-        return (((bits & 0x7FFFFFFF) + 0x1000) >> 13 | (bits >> 16) & 0x8000).cast("trunc", I16)
+        bits = (value * (1 / HALF_REBIAS)).view(self.ints)
+        rounding = 1 << (HALF_SHIFT - 1)
+        magnitude = ((bits & ALL_BUT_SIGN) + rounding) >> HALF_SHIFT
+        sign = (bits >> 16) & HALF_SIGN
+        return (magnitude | sign).cast("trunc", I16)
 
-    def multiply_add(self, first: Value, second: Any, addend: Any) -> Value:
+    def multiply_add(self, first: Value, second: Operand, addend: Operand) -> Value:
         return self.intrinsic(f"fmuladd.v{self.lanes}f32", self.floats, first, first.like(second), first.like(addend))
 
     def lane_numbers(self, first: Value) -> Value:
+        """first, first + 1, and so on."""
         return Value(self.builder, self.ints(list(range(self.lanes)))) + first.cast("trunc", I32)
 
     def look_up(self, table: Value, codes: Value) -> Value:
@@ -200,7 +234,8 @@ class Emitter:
             return self.intrinsic(self.isa.lookup_intrinsic, self.bytes, table, codes)
         result = self.bytes(ir.Undefined)
         for lane in map(I32, range(self.bytes.count)):
-            byte = self.builder.extract_element(table.raw, self.builder.extract_element(codes.raw, lane))
+            code = self.builder.extract_element(codes.raw, lane)
+            byte = self.builder.extract_element(table.raw, code)
             result = self.builder.insert_element(result, byte, lane)
         return Value(self.builder, result)
 
@@ -213,27 +248,44 @@ class Emitter:
             signed = self.intrinsic("x86.avx2.psign.b", self.bytes, inputs, weights)
             pairs = self.intrinsic(self.isa.dot_intrinsic, self.shorts, sizes, signed)
             return sums + self.intrinsic("x86.avx2.pmadd.wd", self.ints, pairs, pairs.like(1))
-        left, right = weights.view(self.shorts), inputs.view(self.shorts)
+        # In plain vectors: shifts widen the even and the odd bytes to 16 bits, and then their sums to 32.
+        left = weights.view(self.shorts)
+        right = inputs.view(self.shorts)
         even = (left << 8).signed_shift(8) * (right << 8).signed_shift(8)
-        pairs = (even + left.signed_shift(8) * right.signed_shift(8)).view(self.ints)
+        odd = left.signed_shift(8) * right.signed_shift(8)
+        pairs = (even + odd).view(self.ints)
         return sums + (pairs << 16).signed_shift(16) + pairs.signed_shift(16)
 
 
-def tile_signature(tile: Callable[..., Value | None]) -> tuple[str, list[str]]:
-    """The result and the parameters after the emitter, each as `Int`, `Float` or `None`."""
+class TileSignature(NamedTuple):
+    """Types are given as keys of NATIVE_TYPES."""
+
+    symbol: str
+    result: str
+    parameters: list[str]  # after the emitter
+
+
+def tile_signature(tile: Tile) -> TileSignature:
     signature = inspect.signature(tile)
-    return signature.return_annotation, [parameter.annotation for parameter in signature.parameters.values()][1:]
+    _emitter, *parameters = signature.parameters.values()
+    return TileSignature(
+        symbol=symbol_of(tile.__name__),
+        result=signature.return_annotation,
+        parameters=[parameter.annotation for parameter in parameters],
+    )
 
 
-def emit_tiles(tiles: Iterable[Callable[..., Value | None]], isa: Isa) -> ir.Module:
+def emit_tiles(tiles: Iterable[Tile], isa: Isa) -> ir.Module:
     """A module with one native function for each Python function."""
     module = ir.Module()
-    kinds = {"Int": I64, "Float": F32, "None": ir.VoidType()}
     for tile in tiles:
-        result, parameters = tile_signature(tile)
-        kind = ir.FunctionType(kinds[result], [kinds[parameter] for parameter in parameters])
-        function = ir.Function(module, kind, f"budwood_{tile.__name__}")
+        signature = tile_signature(tile)
+        kind = ir.FunctionType(NATIVE_TYPES[signature.result], [NATIVE_TYPES[name] for name in signature.parameters])
+        function = ir.Function(module, kind, signature.symbol)
         builder = ir.IRBuilder(function.append_basic_block())
         returned = tile(Emitter(builder, isa), *(Value(builder, argument) for argument in function.args))
-        builder.ret_void() if returned is None else builder.ret(returned.raw)
+        if returned is None:
+            builder.ret_void()
+        else:
+            builder.ret(returned.raw)
     return module

@@ -3,31 +3,33 @@
 import os
 import platform
 from dataclasses import dataclass
+from typing import Literal
 
 from llvmlite import binding
 
 from budwood.errors import LoadError
 
-HOST_FAMILY = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine().lower())
+_MACHINE = platform.machine().lower()
+HOST_FAMILY = {"amd64": "x86_64", "arm64": "aarch64"}.get(_MACHINE, _MACHINE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Isa:
     name: str
-    family: str
-    features: tuple[str, ...]
+    family: str  # of processors, as LLVM names it
+    features: tuple[str, ...]  # likewise
     lanes: int  # 32-bit values in a vector
-    vectors: int  # vectors of outputs in a tile
-    rows: int  # most rows in a tile; with `vectors`, what fits in the registers
-    dot: str  # how four byte products reach a lane: unsigned, pairs, signed or widened
+    panel_vectors: int  # vectors of outputs in a panel
+    tile_rows: int  # most rows that are multiplied at once: their sums for a whole panel must fit in the registers
+    dot: Literal["unsigned", "signed", "pairs", "widened"]  # how `Emitter.dot` brings four byte products to a lane
     dot_intrinsic: str = ""
     lookup_intrinsic: str = ""  # byte look-up in a table of 16
-    converts_halves: bool = True
+    converts_halves: bool = True  # has instructions between float16 and float32
 
     @property
-    def panel(self) -> int:
-        """Outputs whose weights are stored together."""
-        return self.lanes * self.vectors
+    def panel_width(self) -> int:
+        """Outputs whose weights are stored together. It divides GROUP and PAGE_TOKENS."""
+        return self.lanes * self.panel_vectors
 
     @property
     def weight_offset(self) -> int:
@@ -45,13 +47,61 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 ISAS = (  # fastest first
-    Isa("avx512-vnni", "x86_64", _AVX512, 16, 2, 8, "unsigned", "x86.avx512.vpdpbusd.512", "x86.avx512.pshuf.b.512"),
-    Isa("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 2, 4, "unsigned", "x86.avx512.vpdpbusd.256", "x86.avx2.pshuf.b"),
-    Isa("avx2", "x86_64", _AVX2, 8, 2, 4, "pairs", "x86.avx2.pmadd.ub.sw", "x86.avx2.pshuf.b"),
-    Isa("arm-dot", "aarch64", ("dotprod",), 4, 4, 4, "signed", "aarch64.neon.sdot.v4i32.v16i8",
-        "aarch64.neon.tbl1.v16i8"),
-    Isa("portable", HOST_FAMILY, (), 4, 4, 2, "widened", converts_halves=False),
-)  # fmt: skip
+    Isa(
+        name="avx512-vnni",
+        family="x86_64",
+        features=_AVX512,
+        lanes=16,
+        panel_vectors=2,
+        tile_rows=8,
+        dot="unsigned",
+        dot_intrinsic="x86.avx512.vpdpbusd.512",
+        lookup_intrinsic="x86.avx512.pshuf.b.512",
+    ),
+    Isa(
+        name="avx-vnni",
+        family="x86_64",
+        features=(*_AVX2, "avxvnni"),
+        lanes=8,
+        panel_vectors=2,
+        tile_rows=4,
+        dot="unsigned",
+        dot_intrinsic="x86.avx512.vpdpbusd.256",
+        lookup_intrinsic="x86.avx2.pshuf.b",
+    ),
+    Isa(
+        name="avx2",
+        family="x86_64",
+        features=_AVX2,
+        lanes=8,
+        panel_vectors=2,
+        tile_rows=4,
+        dot="pairs",
+        dot_intrinsic="x86.avx2.pmadd.ub.sw",
+        lookup_intrinsic="x86.avx2.pshuf.b",
+    ),
+    Isa(
+        name="arm-dot",
+        family="aarch64",
+        features=("dotprod",),
+        lanes=4,
+        panel_vectors=4,
+        tile_rows=4,
+        dot="signed",
+        dot_intrinsic="aarch64.neon.sdot.v4i32.v16i8",
+        lookup_intrinsic="aarch64.neon.tbl1.v16i8",
+    ),
+    Isa(
+        name="portable",
+        family=HOST_FAMILY,
+        features=(),
+        lanes=4,
+        panel_vectors=4,
+        tile_rows=2,
+        dot="widened",
+        converts_halves=False,
+    ),
+)
 
 
 def choose_isa() -> Isa:

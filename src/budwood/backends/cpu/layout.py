@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from budwood.backends.cpu.constants import CACHE_LINE_BYTES
 from budwood.backends.cpu.isa import Isa
 from budwood.checkpoints.quantize import GROUP, LEVELS, Quantized
 
@@ -17,40 +18,57 @@ def round_up(count: int, multiple: int = GROUP) -> int:
 
 def pad_rows(array: np.ndarray, multiple: int = GROUP) -> np.ndarray:
     missing = -len(array) % multiple
-    return np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)]) if missing else array
+    if not missing:
+        return array
+    return np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])
 
 
-def aligned(array: np.ndarray) -> np.ndarray:
-    """A contiguous copy that starts on a cache line."""
-    memory = np.empty(array.nbytes + 64, np.uint8)
-    copy = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+def copy_into(memory: np.ndarray, array: np.ndarray) -> np.ndarray:
+    """A contiguous copy at the start of `memory`, which is bytes."""
+    copy = memory[: array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
 
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A contiguous copy that starts on a cache line."""
+    memory = np.empty(array.nbytes + CACHE_LINE_BYTES, np.uint8)
+    skipped_bytes = -memory.ctypes.data % CACHE_LINE_BYTES
+    return copy_into(memory[skipped_bytes:], array)
+
+
 @cache
 def level_table(kind: str, isa: Isa) -> np.ndarray:
-    """The byte that stands for each 4-bit code."""
-    levels = np.rint(LEVELS.get(kind, np.zeros(16)) * LEVEL_UNITS.get(kind, 1)).astype(np.int64)
-    return (levels + isa.weight_offset).astype(np.uint8)
+    """uint8 [16]: the byte that stands for each 4-bit code. Other kinds get a table that is loaded but not used."""
+    levels = LEVELS[kind] * LEVEL_UNITS[kind] if kind in LEVELS else np.zeros(16)
+    return (np.rint(levels).astype(np.int64) + isa.weight_offset).astype(np.uint8)
 
 
-def dense_panels(weights: np.ndarray, width: int) -> np.ndarray:
+def dense_panels(weights: np.ndarray, panel_width: int) -> np.ndarray:
     """[outputs, inputs] as [panel][input][output in the panel]."""
-    return pad_rows(weights, width).reshape(-1, width, weights.shape[1]).transpose(0, 2, 1)
+    inputs = weights.shape[1]
+    return pad_rows(weights, panel_width).reshape(-1, panel_width, inputs).transpose(0, 2, 1)
 
 
 def quantized_panels(weights: Quantized, isa: Isa) -> np.ndarray:
-    """[panel][group] of: codes as [step][output in the panel][4 bytes], then a float16 scale for each output.
+    """[panel][group] of: codes as [word][output in the panel][4 bytes], then a float16 scale for each output.
 
-    A step's 4 bytes are 4 consecutive inputs. With 4-bit codes, their high halves are the next 4.
+    A word's 4 bytes are 4 consecutive inputs. With 4-bit codes, their high halves are the next 4.
     """
-    codes, scales = np.ascontiguousarray(pad_rows(weights.codes)), pad_rows(weights.scales)
-    words: np.ndarray
+    codes = np.ascontiguousarray(pad_rows(weights.codes))  # [outputs, inputs]
+    scales = pad_rows(weights.scales)  # [outputs, groups]
+    words: np.ndarray  # uint32 [outputs, words]
     if weights.kind == "int8":
         words = (codes.view(np.uint8) + np.uint8(isa.weight_offset)).view(np.uint32)
     else:
-        words = codes.view(np.uint32)[:, ::2] | codes.view(np.uint32)[:, 1::2] << 4
-    panels, groups = len(codes) // isa.panel, scales.shape[1]
-    parts = (np.ascontiguousarray(dense_panels(part, isa.panel)) for part in (words, scales))
-    return np.concatenate([part.reshape(panels, groups, -1).view(np.uint8) for part in parts], axis=2)
+        low_halves = codes.view(np.uint32)[:, ::2]
+        high_halves = codes.view(np.uint32)[:, 1::2]
+        words = low_halves | high_halves << 4
+    panel_count = len(codes) // isa.panel_width
+    group_count = scales.shape[1]
+
+    def bytes_by_group(matrix: np.ndarray) -> np.ndarray:
+        panels = np.ascontiguousarray(dense_panels(matrix, isa.panel_width))
+        return panels.reshape(panel_count, group_count, -1).view(np.uint8)
+
+    return np.concatenate([bytes_by_group(words), bytes_by_group(scales)], axis=2)

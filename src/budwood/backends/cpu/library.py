@@ -11,6 +11,7 @@ from llvmlite import binding
 
 from budwood import cache as disk
 from budwood.backends import interface
+from budwood.backends.cpu.constants import symbol_of
 from budwood.backends.cpu.isa import HOST_FAMILY, Isa
 from budwood.checkpoints.quantize import GROUP
 
@@ -23,7 +24,7 @@ def target_machine(isa: Isa) -> binding.TargetMachine:
     triple = binding.get_process_triple() if isa.family == HOST_FAMILY else f"{isa.family}-unknown-linux-gnu"
     baseline = "x86-64-v2" if isa.family == "x86_64" else "generic"  # NumPy needs as much
     features = ",".join(f"+{feature}" for feature in isa.features)
-    return binding.Target.from_triple(triple).create_target_machine(baseline, features, opt=3, jit=True)
+    return binding.Target.from_triple(triple).create_target_machine(cpu=baseline, features=features, opt=3, jit=True)
 
 
 def compile_apart(isa: Isa) -> bytes:
@@ -49,4 +50,4 @@ def _library(isa: Isa) -> binding.ExecutionEngine:
 
 @cache
 def kernel_address(isa: Isa, name: str) -> int:
-    return _library(isa).get_function_address(f"budwood_{name}")
+    return _library(isa).get_function_address(symbol_of(name))

@@ -1,159 +1,171 @@
-"""Kernels for norms and for linear layers with adapters.
+"""Kernels for linear layers with adapters: `(W x + up down x) * scale + bias`.
 
-A kernel does items `first` to `end` of its step. `scratch` is the thread's own. A step that overlaps the one before
-it may read that step's output once the counter at `finished` reaches `gate`.
+`shrink` makes `down x`. The step after it overlaps it: it multiplies by W first, and waits only before it needs `up`.
 """
 
-from typing import Any
-
-from budwood.backends.cpu import records
-from budwood.backends.cpu.matmul_tiles import WEIGHTS_AHEAD
-from budwood.backends.cpu.native import floats, helper, longs, record_reader, tiles
-from budwood.backends.cpu.records import FLOAT32, INT8
+from budwood.backends.cpu.constants import ACTIVATION_ROW_BYTES, FLOAT_BYTES, INT8
+from budwood.backends.cpu.matmul_tiles import PREFETCH_BYTES
+from budwood.backends.cpu.native import helper, record_reader, rows_at, slot_at, tiles, value_bytes
+from budwood.backends.cpu.records import Address, LinearArguments, Stretch
 from budwood.backends.cpu.walker import wait_for
 from budwood.checkpoints.quantize import GROUP
 
 CACHED_ROWS = 64  # rows of panels whose outputs stay in the nearest cache
+UP_PANELS_AHEAD = 2  # how far an adapter's `up` is prefetched
 
-rows_at, run_at, slot_at = map(record_reader, (records.ROWS, records.RUN, records.SLOT))
-norm_at, pack_at, select_at, linear_at = map(
-    record_reader, (records.NORM, records.PACK, records.SELECT, records.LINEAR)
-)
-
-
-@helper
-def copy_floats(source: int, target: int, count: int) -> None:
-    for index in range(count):
-        floats(target)[index] = floats(source)[index]
+linear_at = record_reader(LinearArguments)
+stretch_at = record_reader(Stretch)
 
 
-def norm(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
-    """An item is a row."""
-    op = norm_at(arguments, 0)
-    groups = -(-op.width // GROUP)
-    for row in range(first, end):
-        x, out = op.x + row * op.stride, op.out + row * op.stride
-        slot = slot_at(longs(rows_at(op.rows, 0).tables)[row], op.slot)
-        if op.add:
-            tiles.scale_and_shift(x, 0, op.add + row * op.stride, op.width)
-        tiles.standardize(x, op.width, op.centred, op.epsilon, out)
-        tiles.scale_and_shift(out, slot.scale, slot.bias, op.width)
-        if op.packed:
-            tiles.pack_groups(out, 0, groups, op.packed, groups, row)
-    return 0
-
-
-def pack(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
-    """An item is a row."""
-    op = pack_at(arguments, 0)
-    for row in range(first, end):
-        tiles.pack_groups(op.x + row * op.stride, 0, op.groups, op.packed, op.groups, row)
-    return 0
-
-
-def select(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
-    """An item is a scored row."""
-    op = select_at(arguments, 0)
-    for row in range(first, end):
-        source = longs(rows_at(op.rows, 0).sources)[row]
-        copy_floats(op.x + source * op.stride, op.out + row * op.stride, op.stride // 4)
-    return 0
-
-
-def shrink(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
-    """The adapters' down projections. An item is one vector of ranks for a block of rows."""
-    op = linear_at(arguments, 0)
-    rows, lanes, depth = rows_at(op.rows, 0), tiles.vector_width(), op.groups * GROUP
+def shrink(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
+    """An item is one vector of ranks for a block of rows."""
+    op = linear_at(arguments)
+    rows = rows_at(op.rows)
+    lanes = tiles.vector_width()
+    depth = op.groups * GROUP
     for item in range(first, end):
-        block, vector = run_at(rows.blocks, item // rows.rank_vectors), item % rows.rank_vectors
-        slot = slot_at(block.table, op.slot)
+        block = stretch_at(rows.shrink_blocks, item // rows.rank_vectors)
+        vector = item % rows.rank_vectors
+        slot = slot_at(block.table, op.first_slot)
         if vector < slot.rank_vectors:
-            down = slot.down + vector * depth * lanes * (4 if op.adapter_kind == FLOAT32 else 2)
-            x, low = op.x + block.first * op.x_stride, rows.low + block.first * rows.low_stride + vector * lanes * 4
-            tiles.dense_vector(op.adapter_kind, down, x, op.x_stride, depth, block.count, low, rows.low_stride)
+            tiles.dense_vector(
+                kind=op.adapter_kind,
+                weights=slot.down + vector * depth * lanes * value_bytes(op.adapter_kind),
+                x=op.x + block.first_row * op.x_row_bytes,
+                x_row_bytes=op.x_row_bytes,
+                depth=depth,
+                rows=block.row_count,
+                out=rows.shrunk + block.first_row * rows.shrunk_row_bytes + vector * lanes * FLOAT_BYTES,
+                out_row_bytes=rows.shrunk_row_bytes,
+            )
     return 0
 
 
 @helper
-def _find_part(op: Any, column: int) -> tuple[int, int]:
+def _find_part(op: LinearArguments, column: int) -> tuple[int, int]:
     """The slot of the part that `column` is in, and the column within that part."""
-    if column >= op.third_part:
-        return op.slot + 2, column - op.third_part
-    return (op.slot + 1, column - op.second_part) if column >= op.second_part else (op.slot, column)
+    if column >= op.third_part_column:
+        return op.first_slot + 2, column - op.third_part_column
+    if column >= op.second_part_column:
+        return op.first_slot + 1, column - op.second_part_column
+    return op.first_slot, column
 
 
 @helper
-def _multiply(op: Any, column: int, out: int, stride: int) -> None:
-    """The base weights of the panel at `column`, once for all neighbouring rows that share them."""
-    rows, first = rows_at(op.rows, 0), 0
-    part, column = _find_part(op, column)
-    for index in range(rows.run_count):
-        run = run_at(rows.runs, index)
-        own, end = slot_at(run.table, part), run.first + run.count
-        if end < rows.count and slot_at(run_at(rows.runs, index + 1).table, part).matrix == own.matrix:
-            continue
-        panel = own.matrix + column // tiles.panel_width() * own.panel_bytes
-        if own.kind >= INT8:
-            tiles.quantized_panel(own.kind, panel, own.levels, own.unit, op.packed, op.groups, first, end, out, stride)
+def _multiply(op: LinearArguments, column: int, out: Address, out_row_bytes: int) -> None:
+    """W x for the panel at `column`, once for all neighbouring rows that share W."""
+    rows = rows_at(op.rows)
+    part_slot, part_column = _find_part(op, column)
+    first_row = 0
+    for index in range(rows.stretch_count):
+        stretch = stretch_at(rows.stretches, index)
+        slot = slot_at(stretch.table, part_slot)
+        end_row = stretch.first_row + stretch.row_count
+        if end_row < rows.count:
+            following = stretch_at(rows.stretches, index + 1)
+            if slot_at(following.table, part_slot).matrix == slot.matrix:
+                continue
+        panel = slot.matrix + part_column // tiles.panel_width() * slot.panel_bytes
+        if slot.kind >= INT8:
+            tiles.quantized_panel(
+                kind=slot.kind,
+                weights=panel,
+                levels=slot.levels,
+                unit=slot.unit,
+                packed=op.x_packed,
+                groups=op.groups,
+                first_row=first_row,
+                end_row=end_row,
+                out=out,
+                out_row_bytes=out_row_bytes,
+            )
         else:
-            x, y = op.x + first * op.x_stride, out + first * stride
-            tiles.dense_panel(own.kind, panel, WEIGHTS_AHEAD, x, op.x_stride, op.inputs, end - first, y, stride, 0)
-        first = end
+            tiles.dense_panel(
+                kind=slot.kind,
+                weights=panel,
+                prefetch_bytes=PREFETCH_BYTES,
+                x=op.x + first_row * op.x_row_bytes,
+                x_row_bytes=op.x_row_bytes,
+                depth=op.inputs,
+                rows=end_row - first_row,
+                out=out + first_row * out_row_bytes,
+                out_row_bytes=out_row_bytes,
+                accumulate=0,
+            )
+        first_row = end_row
 
 
 @helper
-def _adapt(op: Any, column: int, out: int, stride: int) -> None:
-    """Each adapter's up projection, scale and bias, on its own rows of the panel at `column`."""
-    rows, width = rows_at(op.rows, 0), tiles.panel_width()
-    part, column = _find_part(op, column)
-    for index in range(rows.run_count):
-        run = run_at(rows.runs, index)
-        slot, y = slot_at(run.table, part), out + run.first * stride
+def _adapt(op: LinearArguments, column: int, out: Address, out_row_bytes: int) -> None:
+    """Each adapter's `up`, scale and bias, on its own rows of the panel at `column`."""
+    rows = rows_at(op.rows)
+    panel_width = tiles.panel_width()
+    part_slot, part_column = _find_part(op, column)
+    for index in range(rows.stretch_count):
+        stretch = stretch_at(rows.stretches, index)
+        slot = slot_at(stretch.table, part_slot)
+        own_out = out + stretch.first_row * out_row_bytes
         if slot.rank:
-            column_bytes = slot.rank * (4 if op.adapter_kind == FLOAT32 else 2)
-            up, low = slot.up + column * column_bytes, rows.low + run.first * rows.low_stride + slot.rank_offset * 4
-            ahead = 2 * width * column_bytes
-            tiles.dense_panel(op.adapter_kind, up, ahead, low, rows.low_stride, slot.rank, run.count, y, stride, 1)
+            column_bytes = slot.rank * value_bytes(op.adapter_kind)
+            tiles.dense_panel(
+                kind=op.adapter_kind,
+                weights=slot.up + part_column * column_bytes,
+                prefetch_bytes=UP_PANELS_AHEAD * panel_width * column_bytes,
+                x=rows.shrunk + stretch.first_row * rows.shrunk_row_bytes + slot.first_rank * FLOAT_BYTES,
+                x_row_bytes=rows.shrunk_row_bytes,
+                depth=slot.rank,
+                rows=stretch.row_count,
+                out=own_out,
+                out_row_bytes=out_row_bytes,
+                accumulate=1,
+            )
         if slot.scale or slot.bias:
-            scale, bias = slot.scale + column * 4 if slot.scale else 0, slot.bias + column * 4 if slot.bias else 0
-            for row in range(run.count):
-                tiles.scale_and_shift(y + row * stride, scale, bias, width)
+            scale = slot.scale + part_column * FLOAT_BYTES if slot.scale else 0
+            bias = slot.bias + part_column * FLOAT_BYTES if slot.bias else 0
+            for row in range(stretch.row_count):
+                tiles.scale_and_shift(own_out + row * out_row_bytes, scale=scale, shift=bias, count=panel_width)
 
 
-def linear(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
+def linear(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
     """An item is a panel of outputs."""
-    op, width = linear_at(arguments, 0), tiles.panel_width()
-    together = max(
-        1, CACHED_ROWS // max(1, rows_at(op.rows, 0).count)
-    )  # the longer `shrink` has, the less we wait for it
-    for start in range(first, end, together):
-        columns = range(start * width, min(start + together, end) * width, width)
+    op = linear_at(arguments)
+    panel_width = tiles.panel_width()
+    # The more panels are multiplied before the first is adapted, the less we wait for `shrink`.
+    panels_together = max(1, CACHED_ROWS // max(1, rows_at(op.rows).count))
+    for first_panel in range(first, end, panels_together):
+        end_panel = min(first_panel + panels_together, end)
+        columns = range(first_panel * panel_width, end_panel * panel_width, panel_width)
         for column in columns:
-            _multiply(op, column, op.out + column * 4, op.out_stride)
-        if start == first:
+            _multiply(op, column, out=op.out + column * FLOAT_BYTES, out_row_bytes=op.out_row_bytes)
+        if first_panel == first:
             wait_for(finished, gate)
         for column in columns:
-            _adapt(op, column, op.out + column * 4, op.out_stride)
+            _adapt(op, column, out=op.out + column * FLOAT_BYTES, out_row_bytes=op.out_row_bytes)
     return 0
 
 
-def activated_linear(arguments: int, scratch: int, first: int, end: int, finished: int, gate: int) -> int:
+def activated_linear(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
     """An item is one group of outputs, from both parts if gated. It is activated and packed while still in cache."""
-    op, stride = linear_at(arguments, 0), 2 * GROUP * 4
+    op = linear_at(arguments)
     for group in range(first, end):
         for part in range(1 + op.gated):
             for offset in range(0, GROUP, tiles.panel_width()):
-                column, out = part * op.second_part + group * GROUP + offset, scratch + (part * GROUP + offset) * 4
-                _multiply(op, column, out, stride)
+                column = part * op.second_part_column + group * GROUP + offset
+                products = scratch + (part * GROUP + offset) * FLOAT_BYTES
+                _multiply(op, column, out=products, out_row_bytes=ACTIVATION_ROW_BYTES)
                 if group == first:
                     wait_for(finished, gate)
-                _adapt(op, column, out, stride)
-        for row in range(rows_at(op.rows, 0).count):
-            x, out = scratch + row * stride, op.out + row * op.out_stride + group * GROUP * 4
-            tiles.activate(op.activation, x, x + GROUP * 4 if op.gated else 0, GROUP, out)
+                _adapt(op, column, out=products, out_row_bytes=ACTIVATION_ROW_BYTES)
+        for row in range(rows_at(op.rows).count):
+            first_part = scratch + row * ACTIVATION_ROW_BYTES
+            second_part = first_part + GROUP * FLOAT_BYTES if op.gated else 0
+            out = op.out + row * op.out_row_bytes + group * GROUP * FLOAT_BYTES
+            tiles.activate(activation=op.activation, x=first_part, factor=second_part, count=GROUP, out=out)
             if op.out_packed:
-                tiles.pack_groups(out, group, group + 1, op.out_packed, op.out_groups, row)
+                tiles.pack_groups(
+                    out, first_group=group, end_group=group + 1, packed=op.out_packed, groups=op.out_groups, row=row
+                )
     return 0
 
 
-KERNELS = (norm, pack, select, shrink, linear, activated_linear)
+KERNELS = (shrink, linear, activated_linear)

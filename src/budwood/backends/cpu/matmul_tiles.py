@@ -1,144 +1,201 @@
-"""The inner loops of matrix products. Every tile shape sums in the same order, so a row never depends on its batch."""
+"""The inner loops of matrix products. Every tile shape sums in the same order, so a row never depends on its batch.
+
+A pass multiplies a panel by up to `isa.tile_rows` rows. Its code is emitted once for each number of rows, so that every
+sum has a register: `r` counts the rows of a pass, and `v` the vectors of a panel.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import product
 
 from llvmlite import ir
 
-from budwood.backends.cpu.emitter import F32, I8, I32, Emitter, Float, Int, Value, Variable
-from budwood.backends.cpu.records import BFLOAT16, BLOCK_BYTES, BLOCK_ROWS, FLOAT16, FLOAT32, INT8, NIBBLES
+from budwood.backends.cpu.constants import (
+    BFLOAT16,
+    CACHE_LINE_BYTES,
+    FLOAT16,
+    FLOAT32,
+    FLOAT_BYTES,
+    HALF_BYTES,
+    INT8,
+    NIBBLES,
+    NOTE_BYTES,
+    NOTE_SCALE_OFFSET,
+    PACKED_CODE_BYTES,
+    PACKED_GROUP_BYTES,
+    PACKED_ROWS,
+    value_bytes,
+)
+from budwood.backends.cpu.emitter import F32, I8, I32, Address, Emitter, Float, Int, Value, Variable
 from budwood.checkpoints.quantize import GROUP
 
-LINE = 64
 CHAINS = 2  # sums that take turns, so that a lone row does not wait for its own last result
-WEIGHTS_AHEAD = 4096  # bytes between a prefetch and the load that needs it
+PREFETCH_BYTES = 4096  # between a prefetch and the load that needs it
+DOT_BYTES = 4  # consecutive inputs whose products `Emitter.dot` adds into one lane
+NIBBLE_BITS = 4
+LEVEL_COUNT = 2**NIBBLE_BITS
+
+Sums = dict[tuple[int, int], Variable]  # vectors of float32
 
 
 def panel_width(e: Emitter) -> Int:
-    return e.constant(e.isa.panel)
+    return e.constant(e.isa.panel_width)
 
 
 def vector_width(e: Emitter) -> Int:
     return e.constant(e.lanes)
 
 
-def quantized_panel(
-    e: Emitter, kind: Int, weights: Int, levels: Int, unit: Float, packed: Int, groups: Int,
-    first: Int, end: Int, out: Int, out_stride: Int,
-) -> None:  # fmt: skip
-    """out[row] = panel @ packed[row] * unit, for rows from `first` to `end`."""
-    start = first - first % e.isa.rows
-    passes = (end - start + (e.isa.rows - 1)) // e.isa.rows
-    with e.loop(start, end, e.isa.rows) as aligned:
-        row = aligned.at_least(first)
-        count = (aligned + e.isa.rows).at_most(end) - row
-        block = packed + row // BLOCK_ROWS * groups * BLOCK_BYTES
-        for known_kind in e.cases(kind, (INT8, NIBBLES)):
-            # One pass prefetches just ahead of itself. Several each fetch their share of the next panel.
-            panel_bytes = groups * _group_bytes(e, known_kind)
-            share = panel_bytes + panel_bytes * ((aligned - start) // e.isa.rows) // passes
-            ahead = weights + share.where(passes > 1, WEIGHTS_AHEAD), e.constant(_group_bytes(e, known_kind)) // passes
-            for rows in e.cases(count, range(1, e.isa.rows + 1)):
-                totals = _quantized_tile(e, known_kind, rows, weights, ahead, levels, block, row % BLOCK_ROWS, groups)
-                for (r, v), total in totals.items():
-                    e.store(out + (row + r) * out_stride + v * e.lanes * 4, total.value * unit)
+def _each_row_count(e: Emitter, count: Value) -> Iterator[int]:
+    return e.cases(count, range(1, e.isa.tile_rows + 1))
+
+
+def _zeroed_sums(e: Emitter, first_count: int, second_count: int) -> Sums:
+    return {cell: Variable(e.constant(0.0, e.floats)) for cell in product(range(first_count), range(second_count))}
+
+
+def _codes_per_byte(kind: int) -> int:
+    return 2 if kind == NIBBLES else 1
+
+
+def _code_bytes(e: Emitter, kind: int) -> int:
+    """Of one group of a panel."""
+    return e.isa.panel_width * GROUP // _codes_per_byte(kind)
 
 
 def _group_bytes(e: Emitter, kind: int) -> int:
-    return e.isa.panel * (GROUP // (2 if kind == NIBBLES else 1) + 2)
+    """The same with its scales."""
+    return _code_bytes(e, kind) + e.isa.panel_width * HALF_BYTES
 
 
-def _quantized_tile(
-    e: Emitter, kind: int, rows: int, weights: Value, ahead: tuple[Value, Value], levels: Value,
-    block: Value, row: Value, groups: Value,
-) -> dict[tuple[int, int], Variable]:  # fmt: skip
-    """`ahead` is where to prefetch from, and how many bytes for each group."""
-    vectors, vector_bytes = range(e.isa.vectors), 4 * e.lanes
-    codes_per_byte = 2 if kind == NIBBLES else 1
-    code_bytes = e.isa.panel * GROUP // codes_per_byte
-    steps, lines = GROUP // (4 * codes_per_byte), 4 * e.isa.panel // LINE
-    line_stride = (ahead[1] * LINE // _group_bytes(e, kind)).at_most(LINE)
-    table = e.load(levels, ir.VectorType(I8, 16)).shuffle([lane % 16 for lane in range(vector_bytes)])
-    totals = {cell: Variable(e.constant(0.0, e.floats)) for cell in product(range(rows), vectors)}
+def quantized_panel(
+    e: Emitter, kind: Int, weights: Address, levels: Address, unit: Float, packed: Address, groups: Int,
+    first_row: Int, end_row: Int, out: Address, out_row_bytes: Int,
+) -> None:  # fmt: skip
+    """out[row] = panel @ packed[row] * unit."""
+    tile_rows = e.isa.tile_rows
+    start = first_row - first_row % tile_rows  # so that no pass crosses from one packed block to the next
+    passes = (end_row - start + (tile_rows - 1)) // tile_rows
+    with e.loop(start, end_row, tile_rows) as pass_start:
+        row = pass_start.at_least(first_row)
+        row_count = (pass_start + tile_rows).at_most(end_row) - row
+        block = packed + row // PACKED_ROWS * groups * PACKED_GROUP_BYTES
+        for known_kind in e.cases(kind, (INT8, NIBBLES)):
+            # One pass prefetches just ahead of itself. Several each fetch their share of the next panel.
+            group_bytes = _group_bytes(e, known_kind)
+            panel_bytes = groups * group_bytes
+            share_offset = panel_bytes + panel_bytes * ((pass_start - start) // tile_rows) // passes
+            prefetch_from = weights + share_offset.where(passes > 1, otherwise=PREFETCH_BYTES)
+            prefetch_group_bytes = e.constant(group_bytes) // passes
+            for known_rows in _each_row_count(e, row_count):
+                totals = _quantized_pass(
+                    e,
+                    kind=known_kind,
+                    rows=known_rows,
+                    weights=weights,
+                    levels=levels,
+                    groups=groups,
+                    block=block,
+                    row_in_block=row % PACKED_ROWS,
+                    prefetch_from=prefetch_from,
+                    prefetch_group_bytes=prefetch_group_bytes,
+                )
+                for (r, v), total in totals.items():
+                    e.store(out + (row + r) * out_row_bytes + v * e.vector_bytes, total.value * unit)
+
+
+def _quantized_pass(
+    e: Emitter, *, kind: int, rows: int, weights: Address, levels: Address, groups: Int, block: Address,
+    row_in_block: Int, prefetch_from: Address, prefetch_group_bytes: Int,
+) -> Sums:  # fmt: skip
+    """Each group is summed in integers, and then scaled into the totals. `layout.quantized_panels` has the order."""
+    vectors = range(e.isa.panel_vectors)
+    codes_per_byte = _codes_per_byte(kind)
+    word_inputs = DOT_BYTES * codes_per_byte
+    words = GROUP // word_inputs  # for each output in a group
+    word_row_bytes = DOT_BYTES * e.isa.panel_width  # one word for each output
+    word_row_lines = word_row_bytes // CACHE_LINE_BYTES
+    prefetch_line_bytes = (prefetch_group_bytes * CACHE_LINE_BYTES // _group_bytes(e, kind)).at_most(CACHE_LINE_BYTES)
+    level_bytes = e.load(levels, ir.VectorType(I8, LEVEL_COUNT))
+    level_table = level_bytes.shuffle([lane % LEVEL_COUNT for lane in range(e.vector_bytes)])
+    totals = _zeroed_sums(e, rows, e.isa.panel_vectors)
     with e.loop(0, groups) as group:
-        codes, fetched = weights + group * _group_bytes(e, kind), ahead[0] + group * ahead[1]
-        inputs = block + group * BLOCK_BYTES + row * GROUP
-        notes = block + group * BLOCK_BYTES + row * 8 + BLOCK_ROWS * GROUP
-        sums = {(r, v): Variable(e.load(notes + r * 8, I32).spread(e.lanes)) for r, v in totals}
-        with e.loop(0, steps) as step:
-            stored_at = codes + step * (4 * e.isa.panel)
-            for line in range(lines):
-                e.prefetch(fetched + (step * lines + line) * line_stride)
-            stored = [e.load(stored_at + v * vector_bytes, e.ints) for v in vectors]
-            for half in range(codes_per_byte):
-                values = [(vector >> 4 * half).view(e.bytes) for vector in stored]
+        codes = weights + group * _group_bytes(e, kind)
+        prefetched = prefetch_from + group * prefetch_group_bytes
+        inputs = block + group * PACKED_GROUP_BYTES + row_in_block * GROUP
+        notes = block + group * PACKED_GROUP_BYTES + row_in_block * NOTE_BYTES + PACKED_CODE_BYTES
+        sums = {(r, v): Variable(e.load(notes + r * NOTE_BYTES, I32).spread(e.lanes)) for r, v in totals}
+        with e.loop(0, words) as word:
+            word_row = codes + word * word_row_bytes
+            for line in range(word_row_lines):
+                e.prefetch(prefetched + (word * word_row_lines + line) * prefetch_line_bytes)
+            stored = [e.load(word_row + v * e.vector_bytes, e.ints) for v in vectors]
+            for nibble in range(codes_per_byte):
+                values = [(vector >> NIBBLE_BITS * nibble).view(e.bytes) for vector in stored]
                 if kind == NIBBLES:
-                    values = [e.look_up(table, vector & 15) for vector in values]
+                    values = [e.look_up(level_table, vector & (LEVEL_COUNT - 1)) for vector in values]
                 for r in range(rows):
-                    four = e.load(inputs + step * (4 * codes_per_byte) + (r * GROUP + 4 * half), I32)
+                    four_inputs = e.load(inputs + word * word_inputs + (r * GROUP + DOT_BYTES * nibble), I32)
                     for v in vectors:
-                        sums[r, v].value = e.dot(sums[r, v].value, values[v], four.spread(e.lanes).view(e.bytes))
-        e.prefetch(fetched + line_stride * (steps * lines))
-        scales = [e.load_floats(codes + (code_bytes + 2 * v * e.lanes), FLOAT16) for v in vectors]
+                        sums[r, v].value = e.dot(sums[r, v].value, values[v], four_inputs.spread(e.lanes).view(e.bytes))
+        e.prefetch(prefetched + prefetch_line_bytes * (words * word_row_lines))  # the scales
+        scales = [e.load_floats(codes + (_code_bytes(e, kind) + v * e.lanes * HALF_BYTES), FLOAT16) for v in vectors]
         for (r, v), total in totals.items():
-            scale = scales[v] * e.load(notes + (r * 8 + 4), F32)
+            scale = scales[v] * e.load(notes + (r * NOTE_BYTES + NOTE_SCALE_OFFSET), F32)
             total.value = e.multiply_add(sums[r, v].value.cast("sitofp", F32), scale, total.value)
     return totals
 
 
 def dense_panel(
-    e: Emitter, kind: Int, weights: Int, ahead: Int, x: Int, x_stride: Int, depth: Int, rows: Int,
-    out: Int, out_stride: Int, accumulate: Int,
+    e: Emitter, kind: Int, weights: Address, prefetch_bytes: Int, x: Address, x_row_bytes: Int, depth: Int, rows: Int,
+    out: Address, out_row_bytes: Int, accumulate: Int,
 ) -> None:  # fmt: skip
-    """out[rows, panel] (+)= x[rows, depth] @ weights[depth, panel], prefetching `ahead` bytes past each load."""
+    """out[rows, panel] = x[rows, depth] @ weights[depth, panel], plus what `out` held if `accumulate` is positive."""
+    vectors = range(e.isa.panel_vectors)
     for known_kind in e.cases(kind, (FLOAT32, FLOAT16, BFLOAT16)):
-        _dense(e, known_kind, weights, ahead, x, x_stride, depth, rows, out, out_stride, accumulate)
+        weight_vector_bytes = e.lanes * value_bytes(known_kind)
+        weight_row_bytes = e.isa.panel_vectors * weight_vector_bytes
+        with e.loop(0, rows, e.isa.tile_rows) as row:
+            for known_rows in _each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
+                cells = product(range(known_rows), vectors)
+                places = {(r, v): out + (row + r) * out_row_bytes + v * e.vector_bytes for r, v in cells}
+                totals = _zeroed_sums(e, known_rows, e.isa.panel_vectors)
+                with e.when(accumulate > 0):
+                    for cell, place in places.items():
+                        totals[cell].value = e.load(place)
+                with e.loop(0, depth) as k:
+                    weight_row = weights + k * weight_row_bytes
+                    for offset in range(0, weight_row_bytes, CACHE_LINE_BYTES):
+                        e.prefetch(weight_row + prefetch_bytes + offset)
+                    values = [e.load_floats(weight_row + v * weight_vector_bytes, known_kind) for v in vectors]
+                    for (r, v), total in totals.items():
+                        factor = e.load(x + (row + r) * x_row_bytes + k * FLOAT_BYTES, F32)
+                        total.value = e.multiply_add(values[v], factor, total.value)
+                for cell, place in places.items():
+                    e.store(place, totals[cell].value)
 
 
 def dense_vector(
-    e: Emitter, kind: Int, weights: Int, x: Int, x_stride: Int, depth: Int, rows: Int, out: Int, out_stride: Int
-) -> None:
+    e: Emitter, kind: Int, weights: Address, x: Address, x_row_bytes: Int, depth: Int, rows: Int,
+    out: Address, out_row_bytes: Int,
+) -> None:  # fmt: skip
     """The same for one vector of outputs, which is all that a low rank fills. `depth` is a multiple of CHAINS."""
     for known_kind in e.cases(kind, (FLOAT32, FLOAT16)):
-        vector_bytes = e.lanes * (4 if known_kind == FLOAT32 else 2)
-        with e.loop(0, rows, e.isa.rows) as row:
-            for count in e.cases((rows - row).at_most(e.isa.rows), range(1, e.isa.rows + 1)):
-                totals = {cell: Variable(e.constant(0.0, e.floats)) for cell in product(range(CHAINS), range(count))}
+        weight_row_bytes = e.lanes * value_bytes(known_kind)
+        with e.loop(0, rows, e.isa.tile_rows) as row:
+            for known_rows in _each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
+                totals = _zeroed_sums(e, CHAINS, known_rows)
                 with e.loop(0, depth, CHAINS) as k:
-                    line = weights + k * vector_bytes
-                    for offset in range(0, CHAINS * vector_bytes, LINE):
-                        e.prefetch(line + (WEIGHTS_AHEAD + offset))
-                    values = [e.load_floats(line + chain * vector_bytes, known_kind) for chain in range(CHAINS)]
+                    weight_row = weights + k * weight_row_bytes
+                    for offset in range(0, CHAINS * weight_row_bytes, CACHE_LINE_BYTES):
+                        e.prefetch(weight_row + (PREFETCH_BYTES + offset))
+                    values = [e.load_floats(weight_row + c * weight_row_bytes, known_kind) for c in range(CHAINS)]
                     for (chain, r), total in totals.items():
-                        factor = e.load(x + (row + r) * x_stride + (k + chain) * 4, F32)
+                        factor = e.load(x + (row + r) * x_row_bytes + (k + chain) * FLOAT_BYTES, F32)
                         total.value = e.multiply_add(values[chain], factor, total.value)
-                for r in range(count):
-                    e.store(out + (row + r) * out_stride, totals[0, r].value + totals[1, r].value)
-
-
-def _dense(
-    e: Emitter, kind: int, weights: Value, ahead: Value, x: Value, x_stride: Value, depth: Value,
-    all_rows: Value, out: Value, out_stride: Value, accumulate: Value,
-) -> None:  # fmt: skip
-    vectors, vector_bytes = e.isa.vectors, e.lanes * (4 if kind == FLOAT32 else 2)
-    with e.loop(0, all_rows, e.isa.rows) as row:
-        for rows in e.cases((all_rows - row).at_most(e.isa.rows), range(1, e.isa.rows + 1)):
-            cells = product(range(rows), range(vectors))
-            places = {(r, v): out + (row + r) * out_stride + v * e.lanes * 4 for r, v in cells}
-            totals = {cell: Variable(e.constant(0.0, e.floats)) for cell in places}
-            with e.when(accumulate > 0):
-                for cell, place in places.items():
-                    totals[cell].value = e.load(place)
-            with e.loop(0, depth) as k:
-                line = weights + k * (vectors * vector_bytes)
-                for offset in range(0, vectors * vector_bytes, LINE):
-                    e.prefetch(line + ahead + offset)
-                values = [e.load_floats(line + v * vector_bytes, kind) for v in range(vectors)]
-                for (r, v), total in totals.items():
-                    total.value = e.multiply_add(values[v], e.load(x + (row + r) * x_stride + k * 4, F32), total.value)
-            for cell, place in places.items():
-                e.store(place, totals[cell].value)
+                for r in range(known_rows):
+                    e.store(out + (row + r) * out_row_bytes, totals[0, r].value + totals[1, r].value)
 
 
 TILES = (panel_width, vector_width, quantized_panel, dense_panel, dense_vector)

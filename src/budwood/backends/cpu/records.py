@@ -1,54 +1,236 @@
-"""The tables that Python fills and kernels read. A field is an int64, often an address, unless it says otherwise."""
+"""The records that Python fills and kernels read. Each class is a layout in memory, which `dtype_of` gives to NumPy.
+
+An `int` is an int64 and a `float` a float32. The address 0 stands for none. Arrays are float32 unless they say.
+"""
+
+from functools import cache
+from typing import NamedTuple, NewType, get_type_hints
 
 import numpy as np
 
-BLOCK_ROWS = 8  # rows whose 8-bit activations are stored together
-BLOCK_BYTES = (BLOCK_ROWS + 1) * 64  # one group of such a block: a line a row, then (correction, scale) pairs
-SPAN = 256  # attention sums positions in spans that start at multiples of this, whatever the batch
-BLOCK_QUERIES = 64  # queries that share one pass over a head's pages
+from budwood.backends.cpu.constants import CACHE_LINE_BYTES, FLOAT_BYTES, INT64_BYTES
 
-FLOAT32, FLOAT16, BFLOAT16, INT8, NIBBLES = range(5)
-KINDS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8, "nf4": NIBBLES, "fp4": NIBBLES}
-ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu")
+Address = int
+Spaced = NewType("Spaced", int)  # followed by a gap, so that threads do not fight over its cache line
 
-
-def _record(integers: str, floats: str = "") -> np.dtype:
-    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
-    return np.dtype(fields, align=True)
+_STORAGE = {  # the NumPy type, and the bytes up to the next field
+    int: (np.int64, INT64_BYTES),
+    float: (np.float32, FLOAT_BYTES),
+    Spaced: (np.int64, 2 * CACHE_LINE_BYTES),  # processors fetch lines in pairs
+}
 
 
-# The batch. `tables` are arrays of SLOT: one for the base, and one for each adapter.
-ROWS = _record("count tables runs run_count blocks shrink_items rank_vectors low low_stride sources")
-RUN = _record("first count table")  # consecutive rows of one adapter
-SEQUENCES = _record("positions row_pages blocks block_count splits split_count pages kv page_bytes")
-QUERY_BLOCK = _record("first count position pages parts")  # `parts` holds its spans, if they were split off
-SPLIT = _record("block span")
+@cache
+def dtype_of(layout: type) -> np.dtype:
+    """A layout's floats must come last, to keep its integers aligned."""
+    annotations = get_type_hints(layout)
+    formats, offsets = [], []
+    size = 0
+    for annotation in annotations.values():
+        stored_as, field_bytes = _STORAGE[annotation]
+        formats.append(stored_as)
+        offsets.append(size)
+        size += field_bytes
+    size += -size % INT64_BYTES
+    return np.dtype({"names": list(annotations), "formats": formats, "offsets": offsets, "itemsize": size}, align=True)
 
-# What a norm, or one part of a linear, uses for one adapter. The first part holds `down` for all.
-SLOT = _record("matrix kind panel_bytes levels scale bias down rank_vectors up rank rank_offset", "unit")
 
-# The arguments of each kernel. Strides are in bytes.
-NORM = _record("rows slot x add out packed stride width centred", "epsilon")
-PACK = _record("x packed stride groups")
-SELECT = _record("rows x out stride")
-LINEAR = _record(
-    "rows slot adapter_kind x x_stride packed inputs groups second_part third_part"
-    " out out_stride out_packed out_groups activation gated"
-)
-ANGLES = _record("sequences frequencies count out", "magnitude")
-ATTENTION = _record(
-    "rows sequences qkv qkv_stride keys_at values_at queries max_rows out out_stride kind layer_offset"
-    " kv_heads group head_size padded_size window angles angle_count query_slot key_slot",
-    "scale soft_cap epsilon",
-)
+def offset_of(layout: type, field: str) -> int:
+    """In bytes."""
+    fields = dtype_of(layout).fields
+    assert fields is not None
+    return fields[field][1]
 
-# A step of the plan has `*count * width` items. Tickets number all items of all runs, and never go back.
-STEP = _record("kernel arguments count width largest_claim overlaps first_ticket end_ticket")
-POOL = np.dtype(
-    {
-        "names": ["next_ticket", "finished", "end_ticket", "steps", "step_count", "threads", "closing"],
-        "formats": ["i8"] * 7,
-        "offsets": [0, 128, 256, 264, 272, 280, 288],  # the two counters have cache lines of their own
-        "itemsize": 384,
-    }
-)
+
+# The batch
+
+
+class RowFields:
+    """All of a batch's rows, or only the scored ones."""
+
+    count: int
+    tables: Address  # int64 [rows]: the address of the table of each row's adapter
+    stretches: Address  # Stretch [stretch_count]
+    stretch_count: int
+    shrink_blocks: Address  # Stretch []: those that have a LoRA, cut into short pieces
+    shrink_items: int
+    rank_vectors: int  # the most that any of the rows' adapters needs
+    shrunk: Address  # [rows, rank_vectors * lanes]: the rows' products with `Slot.down`
+    shrunk_row_bytes: int
+    sources: Address  # int64 [rows]: for a scored row, its number among all rows
+
+
+class Stretch(NamedTuple):
+    """Consecutive rows of one adapter."""
+
+    first_row: int
+    row_count: int
+    table: Address  # Slot [slots]
+
+
+class SequenceFields:
+    positions: Address  # int64 [rows]
+    row_pages: Address  # int64 [rows]: the page that takes each row's key and value
+    blocks: Address  # QueryBlock [block_count]
+    block_count: int
+    splits: Address  # Split [split_count]
+    split_count: int
+    pages: Address  # int64 []: the page lists of all sequences, end to end
+    kv: Address  # uint8 [pages, page_bytes]
+    page_bytes: int
+
+
+class QueryBlock(NamedTuple):
+    """Consecutive rows of one sequence, which attend together."""
+
+    first_row: int
+    row_count: int
+    position: int  # of the first row
+    page_list: int  # where the sequence's list starts in `SequenceFields.pages`
+    partials: Address = 0  # a partial for each [span][KV head], if the block is split
+
+
+class Split(NamedTuple):
+    """One span of a block, as work of its own."""
+
+    block: int
+    span_start: int  # a position
+
+
+class Summary:
+    """What is needed to merge one query's attention over some positions with that over others."""
+
+    peak: float  # the highest score
+    weight: float  # the sum of exp(score - peak)
+
+
+# An adapter's table
+
+
+class Slot:
+    """What a norm, or one part of a linear, uses for one adapter."""
+
+    matrix: Address  # panels, as `layout.py` packs them
+    kind: int
+    panel_bytes: int
+    levels: Address  # uint8 [16]: what each 4-bit code stands for
+    scale: Address  # [outputs]: a norm's weight, or DoRA's scale
+    bias: Address  # [outputs]
+    down: Address  # [rank_vectors, inputs, lanes]. A linear's first slot holds the ranks of all its parts.
+    rank_vectors: int
+    up: Address  # [panels, rank, panel width]
+    rank: int
+    first_rank: int  # where this part's ranks start in `down`
+    unit: float  # the value of a weight's integer 1, before its group's scale
+
+
+# The arguments of each kernel
+
+
+class NormArguments:
+    rows: Address  # RowFields
+    slot: int
+    x: Address  # [rows, width], like `add` and `out`
+    add: Address
+    out: Address
+    out_packed: Address
+    row_bytes: int
+    width: int
+    centred: int
+    epsilon: float
+
+
+class PackArguments:
+    x: Address  # [rows, groups * GROUP]
+    out_packed: Address
+    row_bytes: int
+    groups: int
+
+
+class SelectArguments:
+    rows: Address  # RowFields of the scored rows
+    x: Address  # [all rows, width]
+    out: Address  # [scored rows, width]
+    row_bytes: int
+
+
+class LinearArguments:
+    rows: Address  # RowFields
+    first_slot: int
+    adapter_kind: int
+    x: Address  # [rows, inputs]
+    x_row_bytes: int
+    x_packed: Address
+    inputs: int
+    groups: int  # of inputs
+    second_part_column: int
+    third_part_column: int
+    out: Address  # [rows, the parts side by side, each padded to whole groups], or one part wide if activated
+    out_row_bytes: int
+    out_packed: Address
+    out_groups: int
+    activation: int
+    gated: int
+
+
+class AngleArguments:
+    sequences: Address  # SequenceFields
+    frequencies: Address  # [pairs]
+    pairs: int  # of dimensions that are rotated
+    out: Address  # [rows, cosine and sine, pairs]
+    magnitude: float
+
+
+class AttentionArguments:
+    rows: Address  # RowFields
+    sequences: Address  # SequenceFields
+    qkv: Address  # [rows, queries then keys then values]
+    qkv_row_bytes: int
+    key_column: int
+    value_column: int
+    queries: Address  # [KV heads, max_rows, group_heads, padded_size]: normalised, rotated and scaled
+    max_rows: int
+    out: Address  # [rows, heads * head_size]
+    out_row_bytes: int
+    kv_kind: int
+    layer_offset_bytes: int  # within a page
+    kv_heads: int
+    group_heads: int  # query heads that share one KV head
+    head_size: int
+    padded_size: int  # to whole panels
+    window_tokens: int
+    angles: Address  # `AngleArguments.out`
+    rotary_pairs: int
+    query_norm_slot: int
+    key_norm_slot: int
+    scale: float
+    soft_cap: float  # 0 for none
+    epsilon: float
+
+
+# The plan
+
+
+class StepFields:
+    """One kernel with its arguments. In each run it has `*counter * items_per_count` items, each with a ticket."""
+
+    kernel: Address
+    arguments: Address
+    counter: Address  # int64
+    items_per_count: int
+    largest_claim: int  # the most items that a thread takes at once
+    overlaps: int  # 1 if it may start before the step before it has finished
+    first_ticket: int
+    end_ticket: int
+
+
+class PoolFields:
+    """Tickets number all items of all runs, and never go back."""
+
+    next_ticket: Spaced  # the first that no thread has claimed
+    finished: Spaced  # how many items are done
+    end_ticket: int  # of the latest run
+    steps: Address  # StepFields [step_count]
+    step_count: int
+    threads: int
+    closing: Spaced

@@ -1,0 +1,47 @@
+"""The sizes, codes and names on which the kernels, the tiles and the Python that feeds them must agree."""
+
+from budwood.checkpoints.quantize import GROUP
+
+FLOAT_BYTES = 4
+HALF_BYTES = 2  # float16 and bfloat16
+INT64_BYTES = 8
+CACHE_LINE_BYTES = 64
+
+# How a matrix's values are stored. The kinds from INT8 on are quantised.
+FLOAT32, FLOAT16, BFLOAT16, INT8, NIBBLES = range(5)
+KINDS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8, "nf4": NIBBLES, "fp4": NIBBLES}
+ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu")  # a kernel is given the index
+
+# Activations are packed to int8 as [block of PACKED_ROWS rows][group of inputs]. Each holds its rows' codes, then a
+# note for each row: an int32 that cancels `Isa.weight_offset` in the sum, and the float32 scale.
+PACKED_ROWS = 8  # a multiple of every `Isa.tile_rows`
+NOTE_BYTES = 8
+NOTE_SCALE_OFFSET = 4
+PACKED_CODE_BYTES = PACKED_ROWS * GROUP
+PACKED_GROUP_BYTES = PACKED_CODE_BYTES + PACKED_ROWS * NOTE_BYTES
+
+# `activated_linear` keeps, for each row, one group of outputs from each of its two parts in the thread's scratch.
+ACTIVATION_ROW_BYTES = 2 * GROUP * FLOAT_BYTES
+
+SPAN_TOKENS = 256  # attention sums positions in spans that start at multiples of this, whatever the batch
+BLOCK_QUERIES = 64  # queries that share one pass over a head's pages
+TILE_QUERIES = 8  # queries whose scores over a span are held at once
+SCORE_ROW_BYTES = SPAN_TOKENS * FLOAT_BYTES
+SCORE_BYTES = TILE_QUERIES * SCORE_ROW_BYTES
+SUMMARY_BYTES = 2 * FLOAT_BYTES  # of a `records.Summary`
+LOWEST_SCORE = -1e38  # stands for minus infinity, which would give NaN when subtracted from itself
+
+
+def value_bytes(kind: int) -> int:
+    """For the kinds that are not quantised."""
+    return FLOAT_BYTES if kind == FLOAT32 else HALF_BYTES
+
+
+def partial_bytes(queries: int, padded_size: int) -> int:
+    """A partial is attention over some positions: float32 [queries, padded_size], then a summary for each query."""
+    return queries * (padded_size * FLOAT_BYTES + SUMMARY_BYTES)
+
+
+def symbol_of(name: str) -> str:
+    """What a kernel or a tile is called in the object file."""
+    return f"budwood_{name}"
