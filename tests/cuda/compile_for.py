@@ -14,8 +14,11 @@ from budwood.backends.cuda.card import Card
 from budwood.backends.interface import Attention, Linear, Matrix, Norm, Rotary
 from budwood.checkpoints.quantize import quantize
 
-capability, compiled, run = int(sys.argv[1]), set(), triton.JITFunction.run
-WIDTH, SIZE = 1024, 256  # Gemma's heads, which are the largest
+capability = int(sys.argv[1])
+compiled = set()
+run = triton.JITFunction.run
+WIDTH = 1024
+SIZE = 256  # Gemma's heads, which are the largest
 SHARED_BYTES = 64 * 1024 if capability == 75 else 99 * 1024  # the least among the cards that run such code
 
 
@@ -38,7 +41,8 @@ def forward(ops):
     return [ops.linear(ops.scored(ops.norm(x, norm, attended)), linear("int8", 128, 128), "gelu")]
 
 
-triton.JITFunction.run, torch.mm = compile_only, lambda *_, **__: None
+triton.JITFunction.run = compile_only
+torch.mm = lambda *_, **__: None
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -46,10 +50,10 @@ triton.runtime.driver.set_active(
         get_current_stream=lambda _: 0,
     )
 )
-backend = CudaBackend(Card("none", "cpu", divmod(capability, 10), 40), sys.argv[2])
+backend = CudaBackend(Card(name="none", device="cpu", capability=divmod(capability, 10), processors=40), sys.argv[2])
 program = backend.record(forward, 256, exact=False)
 program.allocate_pages(1)
 for rows in (1, 8, 128, 256):
     for step in program.plan.steps:
-        step(Shape(rows, rows, rows))
+        step(Shape(rows=rows, scored_rows=rows, query_blocks=rows))
 print(*sorted(compiled))

@@ -23,7 +23,7 @@ def backend():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_matrix(backend, kind):
-    check_linear(backend("float32"), kind, None, 1e-5, 1e-5)
+    check_linear(backend("float32"), kind, activation=None, rounding=1e-5, quantised_rounding=1e-5)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
@@ -34,17 +34,17 @@ def test_activations(backend, activation):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("kind", ["nf4", "int8", "float32"])
 def test_16_bits(backend, dtype, kind):
-    check_linear(backend(dtype), kind, None, ROUNDING[dtype], ROUNDING[dtype])
+    check_linear(backend(dtype), kind, activation=None, rounding=ROUNDING[dtype], quantised_rounding=ROUNDING[dtype])
 
 
 def test_inputs_that_are_split(backend):
-    check_linear(backend("float32"), "nf4", None, 1e-5, 1e-5, inputs=1100)
+    check_linear(backend("float32"), "nf4", activation=None, rounding=1e-5, quantised_rounding=1e-5, inputs=1100)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_an_old_card_dequantises_in_slices(backend, kind, monkeypatch):
-    monkeypatch.setattr("budwood.backends.cuda.recorder.DENSE_WEIGHTS", 200 * 70)
-    check_linear(backend("float16", capability=(7, 5)), kind, "silu", 0.003, 0.003)
+    monkeypatch.setattr("budwood.backends.cuda.recorder.DEQUANTISED_WEIGHTS", 200 * 70)
+    check_linear(backend("float16", capability=(7, 5)), kind, "silu", rounding=0.003, quantised_rounding=0.003)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -68,7 +68,7 @@ def test_paged_attention(backend, case):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_paged_attention_in_16_bits(backend, dtype):
-    check_attention(backend(dtype), ATTENTION_CASES["grouped"], True, ROUNDING[dtype], length=300)
+    check_attention(backend(dtype), ATTENTION_CASES["grouped"], exact=True, rounding=ROUNDING[dtype], length=300)
 
 
 @pytest.mark.parametrize(

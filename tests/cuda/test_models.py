@@ -11,8 +11,8 @@ from support import oracle
 from support.tiny import ADAPTERS, BASES, VOCABULARY
 
 import budwood
-from budwood.decoder.transformer import forward
 from budwood.loading import devices
+from budwood.decoder.transformer import forward
 
 IDS = [1, 7, 300, 5, 9, *np.random.default_rng(0).integers(5, VOCABULARY, 150).tolist()]
 SHORT = IDS[:40]  # past a page, and past the windows
@@ -69,9 +69,9 @@ def test_the_empty_step_before_a_capture_disturbs_no_page(llama):
     from budwood.backends.cuda.batch import Shape
 
     program, before = llama.base.runner.decoder.program, llama.generate(SHORT, max_new_tokens=1, logprobs=0)
-    program.plan.batch.describe([], [], 2)
+    program.plan.batch.describe(segments=[], tables=[], rows=2)
     for step in program.plan.steps:
-        step(Shape(2, 2, 2))
+        step(Shape(rows=2, scored_rows=2, query_blocks=2))
     after = llama.generate(SHORT, max_new_tokens=1, logprobs=0)
     assert after.cached_tokens and after.scores[0].logprob == pytest.approx(before.scores[0].logprob, abs=1e-4)
 
@@ -133,7 +133,7 @@ def test_the_size_of_the_card_decides(tiny, monkeypatch):
 def test_the_self_check_passes_and_can_fail(tiny, monkeypatch):
     from budwood.backends.cuda import recorder, selfcheck
 
-    monkeypatch.setattr(selfcheck, "CHUNKS", (30, 3, 1))
+    monkeypatch.setattr(selfcheck, "CHUNK_ROWS", (30, 3, 1))
     with load(tiny.base("gemma3_text"), quantize="nf4") as model:
         weights = model.base.runner.decoder.weights
     check = partial(selfcheck.check_against_pytorch, weights.backend, partial(forward, weights, depth=1))

@@ -1,80 +1,104 @@
 """Every adapter's change to a linear, in two launches. The grid's second axis shares out the batch's blocks."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from budwood.backends.cuda import records
-from budwood.backends.cuda.records import LINE, MAX_PARTS, TILE, dot, pointer, slot_of
+from budwood.backends.cuda.records import LINE_FIELDS, MAX_PARTS, TILE, dot, pointer, slot_of
 
-DEPTH = tl.constexpr(128)
+DEPTH = tl.constexpr(128)  # inputs that are multiplied at once
+ALIGNMENT_BYTES = tl.constexpr(16)  # of PyTorch's tensors. Told so, the compiler loads whole vectors.
+# From the definitions of GELU and of its tanh form
+GELU_SCALE = tl.constexpr(math.sqrt(0.5))
+GELU_TANH_SCALE = tl.constexpr(math.sqrt(8 / math.pi))
+GELU_CUBIC = tl.constexpr(0.044715)
 
 
 @triton.jit
 def _block(rows: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Its first row, and for [TILE, 1] rows their numbers and whether they exist."""
-    first, offsets = tl.load(rows + block * LINE + records.BLOCK_FIRST), tl.arange(0, TILE)[:, None]
-    return first, first + offsets, offsets < tl.load(rows + block * LINE + records.BLOCK_ROWS)
+    first_row = tl.load(rows + block * LINE_FIELDS + records.BLOCK_FIRST_ROW)
+    offsets = tl.arange(0, TILE)[:, None]
+    row = first_row + offsets
+    live = offsets < tl.load(rows + block * LINE_FIELDS + records.BLOCK_ROW_COUNT)
+    return first_row, row, live
 
 
 @triton.jit
-def _low(rows: tl.tensor, split: tl.tensor, row: tl.tensor, part: tl.tensor) -> tl.tensor:
-    """Where the rows' products with `down` lie."""
+def _shrunk(rows: tl.tensor, split: tl.tensor, row: tl.tensor, part: tl.tensor) -> tl.tensor:
+    """Points to the rows' products with `down`."""
     place = (split * tl.load(rows + records.ROW_COUNT) + row) * MAX_PARTS + part
-    return pointer(tl.load(rows + records.LOW), tl.float32) + place * tl.load(rows + records.LOW_RANK)
+    return pointer(tl.load(rows + records.SHRUNK), tl.float32) + place * tl.load(rows + records.SHRUNK_RANKS)
 
 
 @triton.jit
 def _multiply(
-    x: tl.tensor, row: tl.tensor, live: tl.tensor, address: tl.tensor, outputs: tl.tensor, start: tl.tensor,
+    x: tl.tensor, row: tl.tensor, live: tl.tensor, address: tl.tensor, outputs: tl.tensor, first_input: tl.tensor,
     INPUTS: tl.constexpr, LENGTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Rows of `x` times rows of the matrix at `address`, over LENGTH inputs from `start`."""
-    matrix = tl.multiple_of(pointer(address, x.dtype.element_ty), 16) + outputs.to(tl.int64)[:, None] * INPUTS
+    """[TILE, outputs]: rows of `x` times rows of the matrix at `address`, over LENGTH inputs."""
+    matrix = tl.multiple_of(pointer(address, x.dtype.element_ty), ALIGNMENT_BYTES)
+    matrix_rows = matrix + outputs.to(tl.int64)[:, None] * INPUTS
     sums = tl.zeros((TILE, outputs.shape[0]), tl.float32)
     for offset in range(0, LENGTH, DEPTH):
-        inputs = start + offset + tl.arange(0, DEPTH)[None, :]
-        values = tl.load(x + row * INPUTS + inputs, live & (inputs < INPUTS), 0)
-        sums = dot(values, tl.trans(tl.load(matrix + inputs, inputs < INPUTS, 0)), sums)
+        inputs = first_input + offset + tl.arange(0, DEPTH)[None, :]
+        values = tl.load(x + row * INPUTS + inputs, mask=live & (inputs < INPUTS), other=0)
+        weights = tl.load(matrix_rows + inputs, mask=inputs < INPUTS, other=0)
+        sums = dot(values, tl.trans(weights), sums)
     return sums
 
 
-@triton.jit(do_not_specialize=["slot"])
-def shrink(rows: tl.tensor, slot: tl.tensor, x: tl.tensor, INPUTS: tl.constexpr, LENGTH: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["first_slot"])
+def shrink(
+    rows: tl.tensor, first_slot: tl.tensor, x: tl.tensor, INPUTS: tl.constexpr, SPLIT_INPUTS: tl.constexpr
+) -> None:
     """`down x`, for one split of the inputs and one part."""
-    split, part = tl.program_id(0), tl.program_id(2)
+    split = tl.program_id(0)
+    part = tl.program_id(2)
     for block in range(tl.program_id(1), tl.load(rows + records.BLOCK_COUNT).to(tl.int32), tl.num_programs(1)):
-        first, row, live = _block(rows, block)
-        fields = slot_of(rows, first, slot + part)
-        for rank in range(0, tl.load(fields + records.RANK).to(tl.int32), TILE):
-            ranks = rank + tl.arange(0, TILE)
-            sums = _multiply(x, row, live, tl.load(fields + records.DOWN), ranks, split * LENGTH, INPUTS, LENGTH)
-            tl.store(_low(rows, split, row, part) + ranks[None, :], sums, live)
+        first_row, row, live = _block(rows, block)
+        fields = slot_of(rows, first_row, first_slot + part)
+        for first_rank in range(0, tl.load(fields + records.RANK).to(tl.int32), TILE):
+            ranks = first_rank + tl.arange(0, TILE)
+            down = tl.load(fields + records.DOWN)
+            sums = _multiply(
+                x, row, live, down, outputs=ranks, first_input=split * SPLIT_INPUTS, INPUTS=INPUTS, LENGTH=SPLIT_INPUTS
+            )
+            tl.store(_shrunk(rows, split, row, part) + ranks[None, :], sums, mask=live)
 
 
 @triton.jit
 def _patched(
-    rows: tl.tensor, block: tl.tensor, slot: tl.tensor, part: tl.tensor, x: tl.tensor, products: tl.tensor,
+    rows: tl.tensor, block: tl.tensor, first_slot: tl.tensor, part: tl.tensor, x: tl.tensor, products: tl.tensor,
     columns: tl.tensor, width: tl.tensor, INPUTS: tl.constexpr, STRIDE: tl.constexpr, SPLITS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`(W x + up down x) * scale + bias` for a block's rows. `products` holds the base's W x."""
-    first, row, live = _block(rows, block)
-    fields, inside = slot_of(rows, first, slot + part), columns[None, :] < width
-    matrix = tl.load(fields + records.MATRIX)
-    if matrix != 0:
-        sums = _multiply(x, row, live, matrix, tl.minimum(columns, width - 1), 0, INPUTS, INPUTS)
+    """[TILE, columns]: `(W x + up down x) * scale + bias` for a block's rows. `products` holds the base's W x."""
+    first_row, row, live = _block(rows, block)
+    fields = slot_of(rows, first_row, first_slot + part)
+    inside = columns[None, :] < width
+    own_matrix = tl.load(fields + records.MATRIX)
+    if own_matrix != 0:
+        outputs = tl.minimum(columns, width - 1)
+        sums = _multiply(x, row, live, own_matrix, outputs=outputs, first_input=0, INPUTS=INPUTS, LENGTH=INPUTS)
     else:
-        sums = tl.load(products + row * STRIDE + columns[None, :], live & inside, 0).to(tl.float32)
-    up = tl.multiple_of(pointer(tl.load(fields + records.UP), x.dtype.element_ty), 16)
-    for rank in range(0, tl.load(fields + records.RANK).to(tl.int32), TILE):
-        ranks, low = rank + tl.arange(0, TILE), tl.zeros((TILE, TILE), tl.float32)
+        sums = tl.load(products + row * STRIDE + columns[None, :], mask=live & inside, other=0).to(tl.float32)
+    up = tl.multiple_of(pointer(tl.load(fields + records.UP), x.dtype.element_ty), ALIGNMENT_BYTES)
+    for first_rank in range(0, tl.load(fields + records.RANK).to(tl.int32), TILE):
+        ranks = first_rank + tl.arange(0, TILE)
+        shrunk = tl.zeros((TILE, TILE), tl.float32)
         for split in tl.static_range(SPLITS):
-            low += tl.load(_low(rows, split, row, part) + ranks[None, :], live, 0)
-        sums = dot(low.to(x.dtype.element_ty), tl.load(up + ranks[:, None] * width + columns[None, :], inside, 0), sums)
-    scale, bias = tl.load(fields + records.SCALE), tl.load(fields + records.BIAS)
+            shrunk += tl.load(_shrunk(rows, split, row, part) + ranks[None, :], mask=live, other=0)
+        narrowed = shrunk.to(x.dtype.element_ty)
+        weights = tl.load(up + ranks[:, None] * width + columns[None, :], mask=inside, other=0)
+        sums = dot(narrowed, weights, sums)
+    scale = tl.load(fields + records.SCALE)
+    bias = tl.load(fields + records.BIAS)
     if scale != 0:
-        sums *= tl.load(pointer(scale, tl.float32) + columns[None, :], inside, 0)
+        sums *= tl.load(pointer(scale, tl.float32) + columns[None, :], mask=inside, other=0)
     if bias != 0:
-        sums += tl.load(pointer(bias, tl.float32) + columns[None, :], inside, 0)
+        sums += tl.load(pointer(bias, tl.float32) + columns[None, :], mask=inside, other=0)
     return sums
 
 
@@ -83,34 +107,40 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        x *= 0.5 + 0.5 * tl.erf(x * GELU_SCALE)
     elif ACTIVATION == "gelu_tanh":
-        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        cubic = x + x * GELU_CUBIC * x * x  # the interpreter fails if a constexpr is to the left of a tensor
+        x *= tl.sigmoid(cubic * GELU_TANH_SCALE)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0, x)
     return x
 
 
-@triton.jit(do_not_specialize=["slot"])
+@triton.jit(do_not_specialize=["first_slot"])
 def expand(
-    rows: tl.tensor, slot: tl.tensor, x: tl.tensor, products: tl.tensor, out: tl.tensor,
-    INPUTS: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr,
+    rows: tl.tensor, first_slot: tl.tensor, x: tl.tensor, products: tl.tensor, out: tl.tensor,
+    INPUTS: tl.constexpr, FIRST_WIDTH: tl.constexpr, SECOND_WIDTH: tl.constexpr, THIRD_WIDTH: tl.constexpr,
     SPLITS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Finishes parts of the widths FIRST, SECOND and THIRD: in place, or with an activation into `out`."""
-    stride: tl.constexpr = FIRST + SECOND + THIRD
-    part, start = tl.program_id(2), tl.program_id(0) * COLUMNS
-    offset, width = (part > 0) * FIRST + (part > 1) * SECOND, (part == 0) * FIRST + (part == 1) * SECOND
-    width += (part == 2) * THIRD
-    columns = start + tl.arange(0, COLUMNS)
-    blocks = tl.where(start < width, tl.load(rows + records.BLOCK_COUNT).to(tl.int32), 0)
-    for block in range(tl.program_id(1), blocks, tl.num_programs(1)):
+    """Finishes COLUMNS of one part in place, or with an activation those of both parts into `out`."""
+    stride: tl.constexpr = FIRST_WIDTH + SECOND_WIDTH + THIRD_WIDTH
+    part = tl.program_id(2)
+    first_column = tl.program_id(0) * COLUMNS
+    part_start = tl.where(part > 0, FIRST_WIDTH, 0) + tl.where(part > 1, SECOND_WIDTH, 0)
+    width = tl.where(part == 0, FIRST_WIDTH, 0) + tl.where(part == 1, SECOND_WIDTH, 0)
+    width += tl.where(part == 2, THIRD_WIDTH, 0)
+    columns = first_column + tl.arange(0, COLUMNS)
+    block_count = tl.where(first_column < width, tl.load(rows + records.BLOCK_COUNT).to(tl.int32), 0)
+    for block in range(tl.program_id(1), block_count, tl.num_programs(1)):
         _, row, live = _block(rows, block)
-        sums = _patched(rows, block, slot, part, x, products + offset, columns, width, INPUTS, stride, SPLITS)
+        own_products = products + part_start
+        sums = _patched(rows, block, first_slot, part, x, own_products, columns, width, INPUTS, stride, SPLITS)
         if ACTIVATION is None:
-            tl.store(products + offset + row * stride + columns[None, :], sums, live & (columns[None, :] < width))
+            targets = own_products + row * stride + columns[None, :]
         else:
             sums = _activate(sums, ACTIVATION)
-            if SECOND > 0:
-                sums *= _patched(rows, block, slot, 1, x, products + FIRST, columns, width, INPUTS, stride, SPLITS)
-            tl.store(out + row * FIRST + columns[None, :], sums, live & (columns[None, :] < width))
+            if SECOND_WIDTH > 0:
+                second_products = products + FIRST_WIDTH
+                sums *= _patched(rows, block, first_slot, 1, x, second_products, columns, width, INPUTS, stride, SPLITS)
+            targets = out + row * FIRST_WIDTH + columns[None, :]
+        tl.store(targets, sums, mask=live & (columns[None, :] < width))

@@ -41,24 +41,29 @@ class CardRows:
         with _room_for("a step", NoRoomError):
             scores, ids = self._values.topk(min(SHORTLIST, self._values.shape[1]), sorted=False)
             ids, order = ids.sort()
-            pairs = torch.stack([ids.int(), scores.gather(1, order).float().view(torch.int32)], dim=2)
-            return pairs.cpu().numpy().view(SHORTLISTED)[:, :, 0]
+            score_bits = scores.gather(dim=1, index=order).float().view(torch.int32)
+            pairs = torch.stack([ids.int(), score_bits], dim=2)  # so that both leave the card in one copy
+            return pairs.cpu().numpy().view(SHORTLISTED).squeeze(axis=2)
 
 
 class CudaProgram:
     def __init__(self, plan: Recorder, outputs: list[Buffer]) -> None:
-        self.plan, self._outputs = plan, outputs
+        self.plan = plan
+        self._outputs = outputs
         self._base = Table.of_base(plan.card, plan.dtype, plan.sites)
-        self._graphs: dict[int, Callable[[], None]] = {}  # by bucket of rows
-        self._running, self._growing, self._closed = threading.Lock(), threading.Lock(), False
-        self.page_bytes: int = plan.page_values * plan.dtype.itemsize
+        self._graphs: dict[int, Callable[[], None]] = {}  # by their rows, which are a power of two
+        self._running = threading.Lock()
+        self._growing = threading.Lock()
+        self._closed = False
+        self.page_bytes: int = plan.space.page_values * plan.dtype.itemsize
 
     def allocate_pages(self, count: int) -> None:
         plan = self.plan
+        most_rows = min(plan.max_rows, DECODING_ROWS)
+        graph_rows = [2**power for power in range(most_rows.bit_length())]
         with _room_for("the KV pages"):
-            plan.pages = torch.empty(count, plan.page_values, dtype=plan.dtype, device=plan.card.device)
-            most = min(plan.max_rows, DECODING_ROWS)
-            self._graphs = {rows: self._capture(rows) for rows in (1 << bits for bits in range(most.bit_length()))}
+            plan.space.pages = torch.empty(count, plan.space.page_values, dtype=plan.dtype, device=plan.card.device)
+            self._graphs = {rows: self._capture(rows) for rows in graph_rows}
 
     def _launch(self, shape: Shape) -> None:
         for step in self.plan.steps:
@@ -66,10 +71,10 @@ class CudaProgram:
 
     def _capture(self, rows: int) -> Callable[[], None]:
         """A step for any batch of at most `rows`."""
-        launch = partial(self._launch, Shape(rows, rows, rows))
+        launch = partial(self._launch, Shape(rows=rows, scored_rows=rows, query_blocks=rows))
         if not self.plan.card.is_real:
             return launch
-        self.plan.batch.describe([], [], rows)
+        self.plan.batch.describe(segments=[], tables=[], rows=rows)
         launch()  # compiles the kernels
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # another model may be running
@@ -79,36 +84,42 @@ class CudaProgram:
     def copy_page(self, source: int, target: int) -> None:
         with self._running:
             if not self._closed:
-                self.plan.pages[target].copy_(self.plan.pages[source])
+                pages = self.plan.space.pages
+                pages[target].copy_(pages[source])
 
     def prepare(self, patch: Patch) -> Table:
         with _room_for("this adapter"):
-            table = self._base.patched(patch, self.plan.sites)
+            table = self._base.patched(patch)
             with self._growing:
                 self.plan.batch.make_room(table.rank)
         return table
 
     def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> list[CardRows]:
-        plan, rows, scored = self.plan, len(inputs), sum(segment.scored for segment in segments)
+        plan = self.plan
+        rows = len(inputs)
+        scored_rows = sum(segment.scored for segment in segments)
         tables = [cast(Table, segment.adapter or self._base).address for segment in segments]
         with self._running, _room_for("a step", NoRoomError):
             if self._closed:
                 raise EngineError("The model is closed.")
             plan.input.values[:rows].copy_(torch.from_numpy(inputs))
-            graph = self._graphs.get(bucket := next_power_of_2(rows))
-            blocks = plan.batch.describe(segments, tables, bucket if graph else rows)
-            if graph:
-                graph()
+            graph_rows = next_power_of_2(rows)
+            if graph_rows in self._graphs:
+                plan.batch.describe(segments, tables, graph_rows)
+                self._graphs[graph_rows]()
             else:
-                self._launch(Shape(rows, max(scored, 1), blocks))
+                query_blocks = plan.batch.describe(segments, tables, rows)
+                self._launch(Shape(rows=rows, scored_rows=max(scored_rows, 1), query_blocks=query_blocks))
             if plan.card.is_real:  # so that steps are timed truly, and an adapter may be freed at once
                 torch.cuda.current_stream().synchronize()
-            return [CardRows(output.values[: scored if output.is_scored else rows]) for output in self._outputs]
+            return [CardRows(output.values[: scored_rows if output.is_scored else rows]) for output in self._outputs]
 
     def close(self) -> None:
         """Gives back the weights and the pages."""
         with self._running:
-            self._closed, self._graphs, self.plan.pages = True, {}, self.plan.card.zeros(0, 0)
+            self._closed = True
+            self._graphs = {}
+            self.plan.space.pages = self.plan.card.zeros(0, 0)
             self.plan.steps.clear()
 
 
@@ -118,9 +129,12 @@ class CudaBackend:
 
     def __init__(self, card: Card, dtype: str) -> None:
         """`dtype` is that of activations, KV, adapters and unquantised weights."""
-        self.card, self.dtype, self.name = card, getattr(torch, dtype), f"{card.name} ({dtype})"
+        self.card = card
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.name = f"{card.name} ({dtype})"
 
     def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> CudaProgram:
         with _room_for("the model"):
             recorder = Recorder(self.card, self.dtype, max_rows)
-            return CudaProgram(recorder, forward(recorder))
+            outputs = forward(recorder)
+            return CudaProgram(recorder, outputs)

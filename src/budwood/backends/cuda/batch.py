@@ -1,4 +1,4 @@
-"""Writes one batch into the table that the kernels read. The table stays at one address."""
+"""Writes one batch into the table that the kernels read, whose columns are in `records.py`. It stays at one address."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton import next_power_of_2
 
 from budwood.backends.cuda import records
 from budwood.backends.cuda.card import Card
-from budwood.backends.interface import PAGE_TOKENS, Segment
+from budwood.backends.interface import Segment
+from budwood.backends.rows import row_places, scored_sources
 
-TILE, ROW_FIELDS = records.TILE.value, records.ROW_FIELDS.value
-MAX_SPLITS = 8  # of a linear's inputs, whose products with `down` are summed later
+TILE: int = records.TILE.value
+MAX_PARTS: int = records.MAX_PARTS.value
+ROW_FIELDS: int = records.ROW_FIELDS.value
+MAX_INPUT_SPLITS = 8  # of a linear's inputs, whose products with `down` are summed later
 DECODING_ROWS = 128  # a step with more is taken for a prompt
 
 
@@ -22,64 +26,101 @@ class Shape(NamedTuple):
     """What decides a step's launches. Each count may exceed the batch's own."""
 
     rows: int
-    scored: int
+    scored_rows: int
     query_blocks: int
+
+    def row_count(self, is_scored: bool) -> int:
+        return self.scored_rows if is_scored else self.rows
 
 
 class Batch:
     def __init__(self, card: Card, max_rows: int, prompt_queries: int) -> None:
-        self._card, self._max_rows, self._prompt_queries = card, max_rows, prompt_queries
-        self._lines = np.zeros((max_rows, records.LINE.value), np.int64)
-        self.all_rows = card.zeros(*self._lines.shape, dtype=torch.int64)
-        self.scored_rows = self.all_rows[:, ROW_FIELDS:]
-        self.group = 1  # query heads that share a KV head
-        self._low = card.zeros(0)  # float32 [splits, rows, parts, rank]
+        self._card = card
+        self._max_rows = max_rows
+        self._prompt_queries = prompt_queries
+        self._lines = np.zeros((max_rows, records.LINE_FIELDS.value), np.int64)  # the host's copy of the table
+        self._all_rows = card.zeros(*self._lines.shape, dtype=torch.int64)
+        self._scored_rows = self._all_rows[:, ROW_FIELDS:]
+        self.group_heads = 1  # query heads that share a KV head
+        self._shrunk = card.zeros(0)  # float32 [splits, rows, parts, ranks]
         self._in_use: tuple[torch.Tensor, ...] = ()  # what the table points to
 
+    def table(self, is_scored: bool) -> torch.Tensor:
+        """As kernels see it: from the columns for all rows, or from those for the scored rows."""
+        return self._scored_rows if is_scored else self._all_rows
+
     def queries_a_block(self, rows: int) -> int:
-        return max(TILE if rows <= DECODING_ROWS else self._prompt_queries, next_power_of_2(self.group))
+        wanted = TILE if rows <= DECODING_ROWS else self._prompt_queries
+        return max(wanted, next_power_of_2(self.group_heads))
 
     def make_room(self, rank: int) -> None:
         """Safe to call during a step, which keeps the memory that it started with."""
-        if rank > self._low.shape[-1]:
-            self._low = self._card.zeros(MAX_SPLITS, self._max_rows, records.MAX_PARTS.value, rank)
+        if rank > self._shrunk.shape[-1]:
+            self._shrunk = self._card.zeros(MAX_INPUT_SPLITS, self._max_rows, MAX_PARTS, rank)
 
     def describe(self, segments: Sequence[Segment], tables: Sequence[int], rows: int) -> int:
         """Gives the number of query blocks. `tables` are addresses, and lines past the batch's `rows` are not read."""
-        low, lines = self._low, self._lines[:rows]
+        shrunk = self._shrunk  # read once, since `make_room` may replace it
+        lines = self._lines[:rows]
         lines[:] = 0
-        for offset, counts in ((0, [s.rows for s in segments]), (ROW_FIELDS, [s.scored for s in segments])):
-            _describe_rows(lines[:, offset:], counts, tables, low)
+        scored_lines = lines[:, ROW_FIELDS:]
+        _describe_rows(lines, [segment.rows for segment in segments], tables, shrunk)
+        _describe_rows(scored_lines, [segment.scored for segment in segments], tables, shrunk)
+        _write(scored_lines, records.SOURCE, scored_sources(segments))
+        positions, row_pages = row_places(segments)
+        _write(lines, records.POSITION, positions)
+        _write(lines, records.PAGE, row_pages)
         page_lists = self._card.upload(np.array([page for segment in segments for page in segment.pages], np.int64))
-        block_rows, address = self.queries_a_block(rows) // self.group, page_lists.data_ptr()
-        places: list[tuple[int, int]] = []
-        blocks: list[tuple[int, int, int]] = []
-        sources: list[int] = []
-        for start, count, scored, pages, _ in segments:
-            blocks += [
-                (len(places) + row, min(block_rows, count - row), address) for row in range(0, count, block_rows)
-            ]
-            places += [(position, pages[position // PAGE_TOKENS]) for position in range(start, start + count)]
-            sources += range(len(places) - scored, len(places))
-            address += 8 * len(pages)
-        _write(lines, records.POSITION.value, places)
-        _write(lines, records.QUERY_FIRST.value, blocks)
-        lines[: len(sources), ROW_FIELDS + records.SOURCE.value] = sources
-        self.all_rows[:rows].copy_(torch.from_numpy(lines))
-        self._in_use = low, page_lists
-        return len(blocks)
+        block_rows = self.queries_a_block(rows) // self.group_heads
+        block_count = _describe_query_blocks(lines, segments, page_lists, block_rows)
+        self._all_rows[:rows].copy_(torch.from_numpy(lines))
+        self._in_use = (shrunk, page_lists)
+        return block_count
 
 
-def _write(lines: np.ndarray, first_column: int, items: Sequence[tuple[int, ...]]) -> None:
-    if items:
-        lines[: len(items), first_column : first_column + len(items[0])] = items
+def _write(lines: np.ndarray, column: tl.constexpr, values: Sequence[int]) -> None:
+    lines[: len(values), column.value] = values
 
 
-def _describe_rows(lines: np.ndarray, counts: list[int], tables: Sequence[int], low: torch.Tensor) -> None:
-    blocks, end = [], 0
-    for table, stretches in groupby(zip(tables, counts, strict=True), itemgetter(0)):
-        first, end = end, end + sum(count for _, count in stretches)
-        lines[first:end, records.TABLE.value] = table
-        blocks += [(row, min(TILE, end - row)) for row in range(first, end, TILE)]
-    _write(lines, records.ROW_COUNT.value, [(end, len(blocks), low.data_ptr(), low.shape[-1])])
-    _write(lines, records.BLOCK_FIRST.value, blocks)
+def _describe_rows(lines: np.ndarray, row_counts: list[int], tables: Sequence[int], shrunk: torch.Tensor) -> None:
+    """`row_counts` and `tables` have an entry for each segment."""
+    block_first_rows: list[int] = []
+    block_row_counts: list[int] = []
+    end_row = 0
+    for table, neighbours in groupby(zip(tables, row_counts, strict=True), itemgetter(0)):
+        first_row = end_row
+        end_row += sum(count for _, count in neighbours)
+        lines[first_row:end_row, records.TABLE.value] = table
+        for row in range(first_row, end_row, TILE):
+            block_first_rows.append(row)
+            block_row_counts.append(min(TILE, end_row - row))
+    _write(lines, records.BLOCK_FIRST_ROW, block_first_rows)
+    _write(lines, records.BLOCK_ROW_COUNT, block_row_counts)
+    first_line = lines[0]
+    first_line[records.ROW_COUNT.value] = end_row
+    first_line[records.BLOCK_COUNT.value] = len(block_first_rows)
+    first_line[records.SHRUNK.value] = shrunk.data_ptr()
+    first_line[records.SHRUNK_RANKS.value] = shrunk.shape[-1]
+
+
+def _describe_query_blocks(
+    lines: np.ndarray, segments: Sequence[Segment], page_lists: torch.Tensor, block_rows: int
+) -> int:
+    """Gives their number. `page_lists` has the segments' pages end to end."""
+    first_rows: list[int] = []
+    row_counts: list[int] = []
+    addresses: list[int] = []
+    page_list_address = page_lists.data_ptr()
+    entry_bytes = page_lists.element_size()
+    segment_row = 0
+    for segment in segments:
+        for offset in range(0, segment.rows, block_rows):
+            first_rows.append(segment_row + offset)
+            row_counts.append(min(block_rows, segment.rows - offset))
+            addresses.append(page_list_address)
+        segment_row += segment.rows
+        page_list_address += len(segment.pages) * entry_bytes
+    _write(lines, records.QUERY_FIRST_ROW, first_rows)
+    _write(lines, records.QUERY_ROW_COUNT, row_counts)
+    _write(lines, records.QUERY_PAGES, addresses)
+    return len(first_rows)

@@ -10,7 +10,8 @@ import triton
 from budwood.machine import available_memory
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-OLDEST = (7, 5)
+OLDEST = (7, 5)  # compute capability, as of a T4
+OLDEST_MODERN = (8, 0)  # as of an A100
 
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton's own default differs between versions
 
@@ -20,16 +21,17 @@ class Card:
     name: str
     device: str
     capability: tuple[int, int]
-    processors: int
+    processors: int  # streaming multiprocessors
 
     @classmethod
     def find(cls) -> "Card | None":
         if INTERPRETED:
-            return cls("Triton's interpreter", "cpu", (8, 0), 2)
+            return cls(name="Triton's interpreter", device="cpu", capability=OLDEST_MODERN, processors=2)
         if not torch.cuda.is_available():
             return None
         found = torch.cuda.get_device_properties(0)
-        return cls(found.name, "cuda:0", (found.major, found.minor), found.multi_processor_count)
+        capability = (found.major, found.minor)
+        return cls(name=found.name, device="cuda:0", capability=capability, processors=found.multi_processor_count)
 
     @property
     def is_real(self) -> bool:
@@ -38,13 +40,14 @@ class Card:
     @property
     def is_modern(self) -> bool:
         """It has bfloat16, and Triton uses its tensor cores."""
-        return self.capability >= (8, 0)
+        return self.capability >= OLDEST_MODERN
 
     def free_memory(self) -> int:
         if not self.is_real:
             return available_memory()
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(self.device)[0]
+        free_bytes, _total_bytes = torch.cuda.mem_get_info(self.device)
+        return free_bytes
 
     def others_memory(self) -> int:
         """The size of the machine's other cards."""

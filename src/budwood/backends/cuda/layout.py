@@ -4,50 +4,62 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from triton import cdiv
 
 from budwood.backends.cuda.card import Card
 from budwood.backends.interface import Matrix
 from budwood.checkpoints.quantize import GROUP, LEVELS, Quantized
 
 VERSION = 1
+LARGEST_INT8 = 127  # the code that stands for a group's whole scale
 
 
 def pack(weights: np.ndarray | Quantized) -> np.ndarray:
     if not isinstance(weights, Quantized):
         return np.ascontiguousarray(weights).reshape(-1).view(np.uint8)
     codes: np.ndarray = weights.codes.view(np.uint8)
-    codes = codes[:, ::2] | codes[:, 1::2] << 4 if weights.kind in LEVELS else codes
+    if weights.kind in LEVELS:
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
     return np.concatenate([codes, weights.scales.view(np.uint8)], axis=1).reshape(-1)
 
 
 class CardMatrix(NamedTuple):
     inputs: int
     values: torch.Tensor  # [outputs, ...]: floats, int8 codes, or pairs of 4-bit codes
-    scales: torch.Tensor | None = None  # float16 [outputs, groups]
-    levels: torch.Tensor | None = None  # of the 4-bit codes
+    scales: torch.Tensor | None = None  # float16 [outputs, groups], if quantised
+    levels: torch.Tensor | None = None  # float32 [16], for 4-bit codes
 
-    def rows(self, span: slice) -> "CardMatrix":
-        return self._replace(values=self.values[span], scales=None if self.scales is None else self.scales[span])
+    @property
+    def outputs(self) -> int:
+        return len(self.values)
+
+    def rows(self, outputs: slice) -> "CardMatrix":
+        scales = None if self.scales is None else self.scales[outputs]
+        return self._replace(values=self.values[outputs], scales=scales)
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
-        """In plain PyTorch."""
+        """[outputs, inputs], worked out in plain PyTorch."""
         if self.scales is None:
             return self.values.to(dtype)
         if self.levels is None:
-            levels = self.values / 127
+            levels = self.values / LARGEST_INT8
         else:
-            levels = self.levels[torch.stack([self.values & 15, self.values >> 4], dim=2).int()]
-        weights = levels.reshape(len(self.values), -1, GROUP) * self.scales[:, :, None]
-        return weights.flatten(1)[:, : self.inputs].to(dtype).contiguous()
+            codes = torch.stack([self.values & 15, self.values >> 4], dim=2)
+            levels = self.levels[codes.int()]
+        groups = levels.reshape(self.outputs, -1, GROUP) * self.scales[:, :, None]
+        return groups.flatten(start_dim=1)[:, : self.inputs].to(dtype).contiguous()
 
 
 def upload_matrix(card: Card, parts: list[Matrix], inputs: int, dtype: torch.dtype) -> CardMatrix:
     """The parts, which are of one kind, one under another."""
-    kind, rows = parts[0].kind, torch.cat([card.upload(part.packed).reshape(part.outputs, -1) for part in parts])
+    kind = parts[0].kind
+    packed = torch.cat([card.upload(part.packed).reshape(part.outputs, -1) for part in parts])  # uint8 [outputs, ...]
     if "float" in kind:
-        return CardMatrix(inputs, rows.view(getattr(torch, kind)).to(dtype))
-    scale_bytes = 2 * -(-inputs // GROUP)
-    codes, scales = (rows[:, span].contiguous() for span in (slice(-scale_bytes), slice(-scale_bytes, None)))
+        return CardMatrix(inputs, values=packed.view(getattr(torch, kind)).to(dtype))
+    scale_bytes = cdiv(inputs, GROUP) * torch.float16.itemsize
+    code_bytes = packed.shape[1] - scale_bytes
+    codes = packed[:, :code_bytes].contiguous()
+    scales = packed[:, code_bytes:].contiguous().view(torch.float16)
     if kind == "int8":
-        return CardMatrix(inputs, codes.view(torch.int8), scales.view(torch.float16))
-    return CardMatrix(inputs, codes, scales.view(torch.float16), card.upload(LEVELS[kind]))
+        return CardMatrix(inputs, values=codes.view(torch.int8), scales=scales)
+    return CardMatrix(inputs, values=codes, scales=scales, levels=card.upload(LEVELS[kind]))

@@ -5,7 +5,6 @@ Each operation is given the kernels' own earlier results, so that rounding does 
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +12,16 @@ from torch.nn import functional
 
 from budwood.backends.cuda.backend import CudaBackend
 from budwood.backends.cuda.layout import upload_matrix
-from budwood.backends.interface import Attention, Linear, Norm, Operations, PartPatch, Patch, Segment, Tensor
+from budwood.backends.interface import Attention, Linear, Norm, Operations, PartPatch, Patch, Rotary, Segment, Tensor
+from budwood.backends.sites import Sites
 from budwood.errors import LoadError
 
-CHUNKS = (70, 20, 4, 1)  # rows of each of two sequences: a prompt, then three sizes of graph
+CHUNK_ROWS = (70, 20, 4, 1)  # of each of two sequences: a prompt, then three sizes of graph
+BARE_PAGES = [4, 0, 2]  # of the sequence with no adapter. They are out of order, as in real use.
+ADAPTED_PAGES = [1, 5, 3]
+RANK = 20  # of the random adapter: more than one tile, and not a whole number of them
 TOLERANCE = 0.03  # of a chunk's length. bfloat16 rounds a value by up to 0.004.
+SLICE_OUTPUTS = 2048  # of a matrix, held in float32 at once
 ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -30,35 +34,51 @@ class _Tap:
     """Operations that keep every result."""
 
     def __init__(self, ops: Operations) -> None:
-        self._ops, self.results = ops, list[Tensor]()
+        self._ops = ops
+        self.results: list[Tensor] = []
 
-    def __getattr__(self, name: str) -> Callable[..., Tensor]:
-        def operation(*arguments: Any, **options: Any) -> Tensor:
-            self.results.append(getattr(self._ops, name)(*arguments, **options))
-            return self.results[-1]
+    def _keep(self, result: Tensor) -> Tensor:
+        self.results.append(result)
+        return result
 
-        return operation
+    def inputs(self, width: int) -> Tensor:
+        return self._keep(self._ops.inputs(width))
+
+    def scored(self, x: Tensor) -> Tensor:
+        return self._keep(self._ops.scored(x))
+
+    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        return self._keep(self._ops.norm(x, norm, add))
+
+    def linear(self, x: Tensor, linear: Linear, activation: str | None = None) -> Tensor:
+        return self._keep(self._ops.linear(x, linear, activation))
+
+    def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
+        return self._keep(self._ops.attention(qkv, attention))
 
 
 class _Plain:
     """Operations on one whole sequence, with every row scored. Each compares its result with the next of `actual`."""
 
     def __init__(self, backend: CudaBackend, inputs: np.ndarray, patch: Patch, actual: Iterator[np.ndarray]) -> None:
-        self._card, self._dtype, self._inputs, self._patch = backend.card, backend.dtype, inputs, patch
+        self._card = backend.card
+        self._dtype = backend.dtype
+        self._inputs = inputs
+        self._patch = patch
         self._actual = map(self._card.upload, actual)
 
     def _compare(self, what: str, expected: torch.Tensor) -> torch.Tensor:
         actual = next(self._actual)
-        for ours, theirs in zip(actual.split(CHUNKS), expected.split(CHUNKS), strict=True):
-            if not (ours - theirs).norm() <= TOLERANCE * theirs.norm():
+        for ours, theirs in zip(actual.split(CHUNK_ROWS), expected.split(CHUNK_ROWS), strict=True):
+            if not (ours - theirs).norm() <= TOLERANCE * theirs.norm():  # so that NaN fails
                 raise LoadError(
                     f"On {self._card.name}, the kernel for {what} disagrees with PyTorch, so budwood will not use the"
                     " GPU. Run with --device cpu."
                 )
         return actual
 
-    def _floats(self, array: np.ndarray | None, otherwise: float = 0) -> torch.Tensor | float:
-        return otherwise if array is None else self._card.upload(array.astype(np.float32))
+    def _floats(self, array: np.ndarray | None) -> torch.Tensor | float:
+        return 0 if array is None else self._card.upload(array.astype(np.float32))
 
     def inputs(self, width: int) -> torch.Tensor:
         next(self._actual)
@@ -72,77 +92,108 @@ class _Plain:
         if norm is None:
             return x
         normalise = functional.layer_norm if norm.centred else functional.rms_norm
-        return normalise(x, x.shape[-1:], self._floats(norm.weight), eps=norm.epsilon) + self._floats(norm.bias)
+        width = x.shape[-1]
+        return normalise(x, [width], self._floats(norm.weight), eps=norm.epsilon) + self._floats(norm.bias)
 
     def norm(self, x: torch.Tensor, norm: Norm, add: torch.Tensor | None = None) -> torch.Tensor:
-        return self._compare(norm.name, self._normed(x if add is None else x.add_(add), norm))
+        if add is not None:
+            x.add_(add)
+        return self._compare(norm.name, self._normed(x, norm))
+
+    def _part(self, x: torch.Tensor, linear: Linear, index: int) -> torch.Tensor:
+        matrix = upload_matrix(self._card, [linear.parts[index]], linear.inputs, self._dtype)
+        slices = (slice(start, start + SLICE_OUTPUTS) for start in range(0, matrix.outputs, SLICE_OUTPUTS))
+        result = torch.cat([x @ matrix.rows(outputs).dense(torch.float32).T for outputs in slices], dim=1)
+        changes = self._patch.get(linear.name)
+        if isinstance(changes, list):
+            change = changes[index]
+            shrunk = functional.linear(x, self._floats(change.down))
+            result = (result + functional.linear(shrunk, self._floats(change.up))) * self._floats(change.scale)
+        return result + self._floats(linear.biases[index])
 
     def linear(self, x: torch.Tensor, linear: Linear, activation: str | None = None) -> torch.Tensor:
-        results = []
-        for index, (part, bias) in enumerate(zip(linear.parts, linear.biases, strict=True)):
-            matrix = upload_matrix(self._card, [part], linear.inputs, self._dtype)
-            spans = (slice(start, start + 2048) for start in range(0, part.outputs, 2048))
-            result = torch.cat([x @ matrix.rows(span).dense(torch.float32).T for span in spans], dim=1)
-            if isinstance(changes := self._patch.get(linear.name), list):
-                down, up, scale = (self._floats(getattr(changes[index], name)) for name in ("down", "up", "scale"))
-                result = (result + functional.linear(functional.linear(x, down), up)) * scale
-            results.append(result + self._floats(bias))
-        if activation:
-            results = [ACTIVATIONS[activation](results[0]) * (results[1] if len(results) > 1 else 1)]
-        return self._compare(linear.name, torch.cat(results, dim=1))
+        parts = [self._part(x, linear, index) for index in range(len(linear.parts))]
+        if not activation:
+            return self._compare(linear.name, torch.cat(parts, dim=1))
+        factor = parts[1] if len(parts) > 1 else 1
+        return self._compare(linear.name, ACTIVATIONS[activation](parts[0]) * factor)
+
+    def _rotated(self, x: torch.Tensor, rotary: Rotary | None, positions: torch.Tensor) -> torch.Tensor:
+        if rotary is None:
+            return x
+        pairs = len(rotary.frequencies)
+        angles = positions[:, None] * self._floats(rotary.frequencies)
+        turns = torch.complex(angles.cos(), angles.sin()) * rotary.magnitude
+        first_half, second_half, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+        turned = torch.complex(first_half, second_half) * turns
+        return torch.cat([turned.real, turned.imag, rest], dim=-1)
 
     def attention(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
-        heads, kv_heads, positions = attention.heads, attention.kv_heads, torch.arange(len(qkv), device=qkv.device)
-        q, k, v = qkv.view(len(qkv), -1, attention.head_size).transpose(0, 1).split([heads, kv_heads, kv_heads])
-        q, k = self._normed(q, attention.query_norm).clone(), self._normed(k, attention.key_norm).clone()
-        if rotary := attention.rotary:
-            angles, half = positions[:, None] * self._floats(rotary.frequencies), len(rotary.frequencies)
-            turns = torch.complex(angles.cos(), angles.sin()) * rotary.magnitude
-            for x in (q, k):
-                turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * turns
-                x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
-        q, k, v = (x.to(self._dtype).float().repeat_interleave(heads // len(x), dim=0) for x in (q, k, v))
-        scores, back = q @ k.mT * attention.scale, positions[:, None] - positions
-        scores = (scores / attention.soft_cap).tanh() * attention.soft_cap if attention.soft_cap else scores
-        scores[:, (back < 0) | (back >= min(attention.window or len(qkv), len(qkv)))] = -torch.inf
-        return self._compare("attention", (scores.softmax(-1) @ v).transpose(0, 1).flatten(1))
+        tokens = len(qkv)
+        positions = torch.arange(tokens, device=qkv.device)
+        by_head = qkv.view(tokens, -1, attention.head_size).transpose(0, 1)  # [all heads, tokens, head size]
+        q, k, v = by_head.split([attention.heads, attention.kv_heads, attention.kv_heads])
+        q = self._rotated(self._normed(q, attention.query_norm), attention.rotary, positions)
+        k = self._rotated(self._normed(k, attention.key_norm), attention.rotary, positions)
+        q, k, v = (x.to(self._dtype).float() for x in (q, k, v))  # rounded as the kernels store them
+        k, v = (x.repeat_interleave(attention.heads // attention.kv_heads, dim=0) for x in (k, v))
+        scores = q @ k.mT * attention.scale  # [heads, queries, keys]
+        if attention.soft_cap:
+            scores = (scores / attention.soft_cap).tanh() * attention.soft_cap
+        tokens_back = positions[:, None] - positions
+        window_tokens = min(attention.window or tokens, tokens)
+        scores[:, (tokens_back < 0) | (tokens_back >= window_tokens)] = -torch.inf
+        attended = scores.softmax(dim=-1) @ v
+        return self._compare("attention", attended.transpose(0, 1).flatten(start_dim=1))
+
+
+def _normal(random: np.random.Generator, *shape: int, spread: float) -> np.ndarray:
+    return random.standard_normal(shape, np.float32) * np.float32(spread)
+
+
+def _random_patch(random: np.random.Generator, sites: Sites) -> Patch:
+    """A LoRA with DoRA's scale on every linear, large enough that a wrong one shows."""
+    patch: Patch = {}
+    for site in sites:
+        if isinstance(site, Linear):
+            patch[site.name] = [
+                PartPatch(
+                    down=_normal(random, RANK, site.inputs, spread=site.inputs**-0.5),
+                    up=_normal(random, part.outputs, RANK, spread=0.1),
+                    scale=1 + _normal(random, part.outputs, spread=0.2),
+                )
+                for part in site.parts
+            ]
+    return patch
 
 
 def check_against_pytorch(backend: CudaBackend, forward: Callable[[Operations], list[Tensor]]) -> None:
     """Runs `forward` on two sequences in one batch, of which the second has a random adapter."""
 
     def tapped(ops: Operations) -> list[Tensor]:
-        forward(tap := _Tap(ops))
+        tap = _Tap(ops)
+        forward(tap)
         return tap.results
 
-    random, program = np.random.default_rng(0), backend.record(tapped, 2 * max(CHUNKS), exact=False)
-
-    def normal(*shape: int, spread: float) -> np.ndarray:
-        return random.standard_normal(shape, np.float32) * np.float32(spread)
-
+    random = np.random.default_rng(0)
+    program = backend.record(tapped, max_rows=2 * max(CHUNK_ROWS), exact=False)
+    results: list[list[np.ndarray]] = []  # by chunk and operation: [2 sequences, rows, width]
     try:
-        program.allocate_pages(6)
-        patch: Patch = {
-            site.name: [
-                PartPatch(
-                    normal(20, site.inputs, spread=site.inputs**-0.5),
-                    normal(part.outputs, 20, spread=0.1),
-                    1 + normal(part.outputs, spread=0.2),
-                )
-                for part in site.parts
+        program.allocate_pages(len(BARE_PAGES) + len(ADAPTED_PAGES))
+        patch = _random_patch(random, program.plan.sites)
+        sequences = ((BARE_PAGES, None), (ADAPTED_PAGES, program.prepare(patch)))
+        inputs = _normal(random, 2, sum(CHUNK_ROWS), program.plan.input.width, spread=0.02)  # like embeddings
+        start = 0
+        for rows in CHUNK_ROWS:
+            segments = [
+                Segment(start=start, rows=rows, scored=rows, pages=pages, adapter=table) for pages, table in sequences
             ]
-            for site in program.plan.sites
-            if isinstance(site, Linear)
-        }
-        sequences = (([4, 0, 2], None), ([1, 5, 3], program.prepare(patch)))
-        inputs, steps, start = normal(2, sum(CHUNKS), program.plan.input.values.shape[1], spread=0.02), [], 0
-        for rows in CHUNKS:
-            segments = [Segment(start, rows, rows, pages, table) for pages, table in sequences]
             outputs = program.run(np.concatenate(inputs[:, start : start + rows]), segments)
-            steps.append([output[:].reshape(2, rows, -1) for output in outputs])
+            results.append([output[:].reshape(2, rows, -1) for output in outputs])
             start += rows
     finally:
         program.close()
-    for index in range(2):
-        actual = (np.concatenate([chunk[index] for chunk in chunks]) for chunks in zip(*steps, strict=True))
-        forward(_Plain(backend, inputs[index], patch if index else {}, actual))
+    for sequence, own_patch in enumerate(({}, patch)):
+        by_operation = zip(*results, strict=True)
+        actual = (np.concatenate([chunk[sequence] for chunk in chunks]) for chunks in by_operation)
+        forward(_Plain(backend, inputs[sequence], own_patch, actual))
