@@ -1,6 +1,7 @@
 """A config and its family, worked out into the modules and sizes of one model."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from budwood.backends.interface import Attention, Rotary
@@ -17,6 +18,12 @@ COMMON_FIELDS = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim",
     "num_key_value_heads", "max_position_embeddings", "hidden_act", "rms_norm_eps", "rope_parameters",
 )  # fmt: skip
+UNSUPPORTED_SWITCHES = ("use_bidirectional_attention", "add_cross_attention")
+NEVER_NEGATIVE = ("rms_norm_eps", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping")
+MLP_WIDENING = 4  # GPT-2's, whose config may give no intermediate size
+# Far beyond any real model, so that a damaged config cannot use up the memory
+MAX_LAYERS = 1024
+MAX_HEAD_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Projection:
     outputs: int
     inputs: int
     biased: bool
-    transposed: bool
+    transposed: bool  # stored as [inputs, outputs]
 
 
 class Part(NamedTuple):
@@ -37,6 +44,13 @@ class Part(NamedTuple):
     end: int
 
 
+class _LayerSizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp_width: int
+
+
 class Architecture:
     """The dictionaries are keyed by module name. A `linear` is the parts that the decoder multiplies at once."""
 
@@ -44,7 +58,8 @@ class Architecture:
         text = config["text_config"] if config.get("model_type") == "gemma3" else config
         if text.get("model_type") not in FAMILIES:
             raise UnsupportedError(f"the architecture {config.get('model_type')!r}")
-        if (method := (config.get("quantization_config") or {}).get("quant_method")) not in (None, "bitsandbytes"):
+        method = (config.get("quantization_config") or {}).get("quant_method")
+        if method not in (None, "bitsandbytes"):
             raise UnsupportedError(f"{method} quantisation")
         self.family = FAMILIES[text["model_type"]]
         self.tied = bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings")))
@@ -53,6 +68,7 @@ class Architecture:
         self.projections: dict[str, Projection] = {}
         self.linears: dict[str, tuple[Part, ...]] = {}
         self.attention: dict[str, Attention] = {}  # by layer, without their norms
+        self._rotaries: dict[str, Rotary] = {}  # by type of layer
         try:
             self._work_out(text)
         except (KeyError, IndexError, TypeError, ValueError, ArithmeticError) as error:
@@ -60,72 +76,132 @@ class Architecture:
 
     def _work_out(self, text: dict[str, Any]) -> None:
         family = self.family
-        config: dict[str, Any] = {key: text.get(family.spellings.get(key, key)) for key in COMMON_FIELDS}
-        config |= {key: text[key] for key in family.fields if key in text}
-        for key in ("use_bidirectional_attention", "add_cross_attention"):
-            if config.get(key):
-                raise UnsupportedError(key)
-        if config["hidden_act"] not in ACTIVATIONS:
-            raise UnsupportedError(f"the activation {config['hidden_act']!r}")
-        self.hidden, self.vocabulary, heads = config["hidden_size"], config["vocab_size"], config["num_attention_heads"]
-        self.context, self.epsilon = config["max_position_embeddings"], float(config["rms_norm_eps"])
-        self.activation, self.logit_cap = ACTIVATIONS[config["hidden_act"]], config.get("final_logit_softcapping")
-        self.embedding_scale = self.hidden**0.5 if family.scales_embedding else 1.0
-        kv_heads, size = config["num_key_value_heads"] or heads, config["head_dim"] or self.hidden // heads
-        inner, layers = config["intermediate_size"] or 4 * self.hidden, config["num_hidden_layers"]
-        if min(self.hidden, self.vocabulary, self.context, kv_heads, size, inner, layers) < 1 or heads % kv_heads:
-            raise ValueError("a size is under 1, or the KV heads do not divide the heads")
-        if layers > 1024 or size > 4096:
-            raise ValueError("there are over 1024 layers, or a head's size is over 4096")
-        for key in ("rms_norm_eps", "query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping"):
-            if not (config.get(key) or 0) >= 0:
-                raise ValueError(f"{key} is negative")
+        fields = self._fields_in_effect(text)
+        self.hidden: int = fields["hidden_size"]
+        self.vocabulary: int = fields["vocab_size"]
+        self.context: int = fields["max_position_embeddings"]  # in tokens; rotary scaling may shorten it
+        self.epsilon = float(fields["rms_norm_eps"])
+        self.activation = ACTIVATIONS[fields["hidden_act"]]
+        self.logit_cap: float | None = fields.get("final_logit_softcapping")
+        self.embedding_scale: float = self.hidden**0.5 if family.scales_embedding else 1.0
+        heads = fields["num_attention_heads"]
+        sizes = _LayerSizes(
+            heads=heads,
+            kv_heads=fields["num_key_value_heads"] or heads,
+            head_size=fields["head_dim"] or self.hidden // heads,
+            mlp_width=fields["intermediate_size"] or MLP_WIDENING * self.hidden,
+        )
+        layer_count = fields["num_hidden_layers"]
+        self._check_values(fields, sizes, layer_count)
 
         self.embeddings[family.embedding] = self.vocabulary
         if family.positions:
             self.embeddings[family.positions] = self.context
-        qkv_bias, output_bias, mlp_bias = (bool(text.get(on)) if isinstance(on, str) else on for on in family.biases)
-        rotaries: dict[str, Rotary] = {}
-        for index in range(layers):
+        for index in range(layer_count):
             layer = f"{family.layers}.{index}"
-            self._add(layer, "qkv", family.qkv, self.hidden, [heads * size, *[kv_heads * size] * 2], qkv_bias)
-            self._add(layer, "output", (family.output,), heads * size, [self.hidden], output_bias)
-            self._add(layer, "up", family.up, self.hidden, [inner] * (1 + family.gated), mlp_bias)
-            self._add(layer, "down", (family.down,), inner, [self.hidden], mlp_bias)
-            wide = family.attention_norm, family.after_attention_norm, family.mlp_norm, family.after_mlp_norm
-            self.norms |= {f"{layer}.{norm}": self.hidden for norm in wide if norm}
-            self.norms |= {f"{layer}.{norm}": size for norm in (family.query_norm, family.key_norm) if norm}
-
-            kind = text["layer_types"][index] if family.windows == "layer_types" else "full_attention"
-            if kind not in ("full_attention", "sliding_attention"):
-                raise UnsupportedError(f"the layer type {kind!r}")
-            if not family.positions and kind not in rotaries:
-                rope = config["rope_parameters"].get(kind, config["rope_parameters"])
-                rotaries[kind], context = make_rotary(rope, size, config["max_position_embeddings"])
-                self.context = min(self.context, context)
-            scale = config.get("query_pre_attn_scalar", size) ** -0.5 if config.get("scale_attn_weights", 1) else 1
-            window = text.get("sliding_window") if family.windows == "all" or kind == "sliding_attention" else None
-            if window is not None and window < 1:
-                raise ValueError("sliding_window is under 1")
-            self.attention[layer] = Attention(
-                heads,
-                kv_heads,
-                size,
-                scale / (index + 1) if config.get("scale_attn_by_inverse_layer_idx") else scale,
-                rotaries.get(kind) if "no_rope_layers" not in config or config["no_rope_layers"][index] else None,
-                window,
-                config.get("attn_logit_softcapping"),
-            )
+            self._add_linears(layer, text, sizes)
+            self._add_norms(layer, sizes)
+            self.attention[layer] = self._attention(index, text, fields, sizes)
         self.norms[family.final_norm] = self.hidden
-        self.projections[HEAD] = Projection(self.vocabulary, self.hidden, biased=False, transposed=False)
-        self.linears[HEAD] = (Part(HEAD, 0, self.vocabulary),)
+        self.projections[HEAD] = Projection(outputs=self.vocabulary, inputs=self.hidden, biased=False, transposed=False)
+        self.linears[HEAD] = (Part(HEAD, start=0, end=self.vocabulary),)
 
-    def _add(
-        self, layer: str, role: str, modules: tuple[str, ...], inputs: int, sizes: list[int], biased: bool
+    def _fields_in_effect(self, text: dict[str, Any]) -> dict[str, Any]:
+        """The common fields under Llama's names, and those of the family's own that the config has."""
+        fields = {key: text.get(self.family.spellings.get(key, key)) for key in COMMON_FIELDS}
+        fields |= {key: text[key] for key in self.family.fields if key in text}
+        for key in UNSUPPORTED_SWITCHES:
+            if fields.get(key):
+                raise UnsupportedError(key)
+        if fields["hidden_act"] not in ACTIVATIONS:
+            raise UnsupportedError(f"the activation {fields['hidden_act']!r}")
+        return fields
+
+    def _check_values(self, fields: dict[str, Any], sizes: _LayerSizes, layer_count: int) -> None:
+        smallest = min(
+            self.hidden, self.vocabulary, self.context, sizes.kv_heads, sizes.head_size, sizes.mlp_width, layer_count
+        )
+        if smallest < 1 or sizes.heads % sizes.kv_heads:
+            raise ValueError("a size is under 1, or the KV heads do not divide the heads")
+        if layer_count > MAX_LAYERS or sizes.head_size > MAX_HEAD_SIZE:
+            raise ValueError(f"there are over {MAX_LAYERS} layers, or a head's size is over {MAX_HEAD_SIZE}")
+        for key in NEVER_NEGATIVE:
+            value = fields.get(key) or 0
+            if not value >= 0:  # so that NaN fails
+                raise ValueError(f"{key} is negative")
+
+    def _add_linears(self, layer: str, text: dict[str, Any], sizes: _LayerSizes) -> None:
+        family = self.family
+        qkv_biased, output_biased, mlp_biased = (
+            bool(text.get(switch)) if isinstance(switch, str) else switch for switch in family.biases
+        )
+        query_width = sizes.heads * sizes.head_size
+        kv_width = sizes.kv_heads * sizes.head_size
+        up_widths = [sizes.mlp_width, sizes.mlp_width] if family.gated else [sizes.mlp_width]
+        add = partial(self._add_linear, layer)
+        add("qkv", family.qkv, inputs=self.hidden, widths=[query_width, kv_width, kv_width], biased=qkv_biased)
+        add("output", (family.output,), inputs=query_width, widths=[self.hidden], biased=output_biased)
+        add("up", family.up, inputs=self.hidden, widths=up_widths, biased=mlp_biased)
+        add("down", (family.down,), inputs=sizes.mlp_width, widths=[self.hidden], biased=mlp_biased)
+
+    def _add_linear(
+        self, layer: str, role: str, modules: tuple[str, ...], inputs: int, widths: list[int], biased: bool
     ) -> None:
-        fused, parts = len(modules) < len(sizes), []
-        for index, size in enumerate(sizes):
-            module, start = (f"{layer}.{modules[0]}", sum(sizes[:index])) if fused else (f"{layer}.{modules[index]}", 0)
-            self.projections[module] = Projection(start + size, inputs, biased, self.family.transposed)
-            parts.append(Part(module, start, start + size))
+        """Each of `widths` is a part. One module for several parts is fused: it holds them one under another."""
+        is_fused = len(modules) < len(widths)
+        parts = []
+        start = 0
+        for index, width in enumerate(widths):
+            module = f"{layer}.{modules[0 if is_fused else index]}"
+            end = start + width
+            parts.append(Part(module, start, end))
+            self.projections[module] = Projection(
+                outputs=end, inputs=inputs, biased=biased, transposed=self.family.transposed
+            )
+            if is_fused:
+                start = end
         self.linears[f"{layer}.{role}"] = tuple(parts)
+
+    def _add_norms(self, layer: str, sizes: _LayerSizes) -> None:
+        family = self.family
+        row_norms = (family.attention_norm, family.after_attention_norm, family.mlp_norm, family.after_mlp_norm)
+        head_norms = (family.query_norm, family.key_norm)
+        self.norms |= {f"{layer}.{norm}": self.hidden for norm in row_norms if norm}
+        self.norms |= {f"{layer}.{norm}": sizes.head_size for norm in head_norms if norm}
+
+    def _attention(self, index: int, text: dict[str, Any], fields: dict[str, Any], sizes: _LayerSizes) -> Attention:
+        layer_type = text["layer_types"][index] if self.family.windows == "layer_types" else "full_attention"
+        if layer_type not in ("full_attention", "sliding_attention"):
+            raise UnsupportedError(f"the layer type {layer_type!r}")
+        rotary = None if self.family.positions else self._rotary(layer_type, fields, sizes.head_size)
+
+        scale: float = 1
+        if fields.get("scale_attn_weights", True):
+            scale = fields.get("query_pre_attn_scalar", sizes.head_size) ** -0.5
+        if fields.get("scale_attn_by_inverse_layer_idx"):
+            scale /= index + 1
+
+        is_windowed = self.family.windows == "all" or layer_type == "sliding_attention"
+        window = text.get("sliding_window") if is_windowed else None
+        if window is not None and window < 1:
+            raise ValueError("sliding_window is under 1")
+
+        is_rotated = "no_rope_layers" not in fields or fields["no_rope_layers"][index]  # despite the name, 1 is rope
+        return Attention(
+            heads=sizes.heads,
+            kv_heads=sizes.kv_heads,
+            head_size=sizes.head_size,
+            scale=scale,
+            rotary=rotary if is_rotated else None,
+            window=window,
+            soft_cap=fields.get("attn_logit_softcapping"),
+        )
+
+    def _rotary(self, layer_type: str, fields: dict[str, Any], head_size: int) -> Rotary:
+        """Layers of one type share it, so that its angles are worked out once in a step."""
+        if layer_type not in self._rotaries:
+            parameters = fields["rope_parameters"]  # for all layers, or by their type
+            rope = parameters.get(layer_type, parameters)
+            self._rotaries[layer_type], context = make_rotary(rope, head_size, fields["max_position_embeddings"])
+            self.context = min(self.context, context)
+        return self._rotaries[layer_type]
