@@ -1,34 +1,61 @@
 """Splits a step into its parts, each beside the least time that the machine allows."""
 
 import argparse
+import math
 import statistics
 import time
-
-import numpy as np
+from typing import NamedTuple
 
 import budwood
 from benchmarks import fixtures
 from benchmarks.limits import limits
 from benchmarks.workloads import SAMPLED
 from budwood.backends.cpu.pool import Pool
+from budwood.backends.interface import PAGE_TOKENS
 from budwood.decoder.architecture import HEAD
 from budwood.decoder.decoder import Run
-from budwood.engine.sampling import candidates, draw
+from budwood.engine.sampling import draw
 from budwood.machine import usable_cores
 from budwood.settings import Settings
 
-STEPS = {  # sequences, rows of each, context, adapters
-    "decode 1": (1, 1, 100, 1),
-    "draft 4": (1, 4, 100, 1),
-    "decode 16": (16, 1, 170, 1),
-    "decode 16, 8 adapters": (16, 1, 170, 8),
-    "prompt 256": (1, 256, 400, 1),
-    "decode at 7000": (1, 1, 7000, 1),
+MAX_SCORED_ROWS = 8  # of a sequence
+FLOAT_COST = 4  # int8 multiply-adds that take as long as one of float32
+LORA_VALUE_BYTES = 2
+HEAD_STEPS = 2  # the last of the plan: its adapters' `shrink`, and its own
+PARTS = {  # by kernel; the others count as norms
+    "linear": "matmul",
+    "activated_linear": "matmul",
+    "shrink": "matmul",
+    "store": "attention",
+    "attend": "attention",
+    "attend_apart": "attention",
+}
+
+
+class Case(NamedTuple):
+    context: int  # tokens of each sequence that already have KV
+    sequences: int = 1
+    rows: int = 1  # of each
+    adapters: int = 1
+
+    @property
+    def scored_rows(self):
+        return min(self.rows, MAX_SCORED_ROWS)
+
+
+CASES = {
+    "decode 1": Case(context=100),
+    "draft 4": Case(context=100, rows=4),
+    "decode 16": Case(context=170, sequences=16),
+    "decode 16, 8 adapters": Case(context=170, sequences=16, adapters=8),
+    "prompt 256": Case(context=400, rows=256),
+    "decode at 7000": Case(context=7000),
 }
 
 
 def milliseconds(work, seconds=0.4):
-    times, deadline = [], time.perf_counter() + seconds
+    times = []
+    deadline = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:
         started = time.perf_counter()
         work()
@@ -36,62 +63,79 @@ def milliseconds(work, seconds=0.4):
     return 1000 * statistics.median(times)
 
 
-def part_of(step, index, count):
-    if index >= count - 2:  # with its adapters' step
-        return "head"
-    return {
-        "linear": "matmul",
-        "activated_linear": "matmul",
-        "shrink": "matmul",
-        "store": "attention",
-        "attend": "attention",
-        "attend_apart": "attention",
-    }.get(step.kernel, "norms")
+def time_part(plan, part=None):
+    """One part's steps, or all, over the batch that ran last."""
+    steps = []
+    for index, step in enumerate(plan.steps):
+        own_part = "head" if index >= len(plan.steps) - HEAD_STEPS else PARTS.get(step.kernel, "norms")
+        if part in (None, own_part):
+            steps.append(step)
+    pool = Pool(plan.isa, steps, threads=usable_cores(), scratch_bytes=plan.scratch_bytes)
+    elapsed = milliseconds(pool.run)
+    pool.close()
+    return elapsed
 
 
-def profile(model, sequences, rows, context, adapters):
-    decoder, pages = model.base.runner.decoder, -(-(context + rows) // 32)
-    program, shapes, plan = decoder.program, decoder.architecture, decoder.program.plan
-    for page in range(sequences * pages):  # untouched pages would all be one page of zeros
-        program.copy_page(0, page)
+def measure(model, case):
+    """Milliseconds, by part."""
+    decoder = model.base.runner.decoder
+    plan = decoder.program.plan
+    sequence_pages = math.ceil((case.context + case.rows) / PAGE_TOKENS)
+    for page in range(case.sequences * sequence_pages):  # untouched pages would all be one page of zeros
+        decoder.program.copy_page(0, page)
 
-    def runs(name):
-        chosen = [model.adapters.get(name(index)).adapter for index in range(sequences)]
+    def runs(adapter_names):
         return [
-            Run([9] * rows, context, min(rows, 8), range(i * pages, (i + 1) * pages), a) for i, a in enumerate(chosen)
+            Run(
+                tokens=[9] * case.rows,
+                start=case.context,
+                scored=case.scored_rows,
+                pages=range(index * sequence_pages, (index + 1) * sequence_pages),
+                adapter=model.adapters.get(name).adapter,
+            )
+            for index, name in enumerate(adapter_names)
         ]
 
-    def time_part(name):
-        steps = [step for i, step in enumerate(plan.steps) if name in (None, part_of(step, i, len(plan.steps)))]
-        pool = Pool(plan.isa, steps, usable_cores(), plan.scratch_bytes)
-        elapsed = milliseconds(pool.run)
-        pool.close()
-        return elapsed
-
-    decoder.forward(runs(lambda _: "base"))
-    times = {name: time_part(name) for name in ("matmul", "attention", "norms", "head")}
-    adapted = runs(lambda index: f"a{index % adapters}")
+    decoder.forward(runs(["base"] * case.sequences))
+    times = {part: time_part(plan, part) for part in ("matmul", "attention", "norms", "head")}
+    adapted = runs([f"a{index % case.adapters}" for index in range(case.sequences)])
     scores = decoder.forward(adapted)[0][0].copy()
-    times["adapters"] = time_part("matmul") - times["matmul"]
-    native, whole = time_part(None), milliseconds(lambda: decoder.forward(adapted))
-    times["sampling"] = sequences * milliseconds(lambda: draw(candidates(scores, Settings(**SAMPLED)), 1), 0.05)
-    times |= {"Python": whole - native, "step": whole + times["sampling"]}
+    times["adapters"] = time_part(plan, "matmul") - times["matmul"]
+    native = time_part(plan)
+    whole = milliseconds(lambda: decoder.forward(adapted))
+    times["sampling"] = case.sequences * milliseconds(lambda: draw(scores, Settings(**SAMPLED), 1), seconds=0.05)
+    times["Python"] = whole - native
+    times["step"] = whole + times["sampling"]
+    return times
 
-    bandwidth, peak = limits()
-    count, sizes = sequences * rows, {name: p.outputs * p.inputs for name, p in shapes.projections.items()}
-    stored = {name: sum(part.packed.nbytes for part in decoder.weights.linear(name).parts) for name in shapes.linears}
-    attended = sum(2 * a.heads * a.head_size for a in shapes.attention.values()) * (context + rows / 2) * count
-    own = adapted[0].adapter.nbytes
-    least = {  # (bytes, int8 multiply-adds): a float multiply-add costs four
-        "matmul": (sum(stored.values()) - stored[HEAD], (sum(sizes.values()) - sizes[HEAD]) * count),
-        "head": (stored[HEAD], sizes[HEAD] * sequences * min(rows, 8)),
-        "attention": (model.base.kv_bytes_per_token * context * sequences, 4 * attended),
-        "adapters": (own * adapters, 4 * own / 2 * count),
+
+def least_milliseconds(read_bytes, multiply_adds):
+    return 1000 * max(read_bytes / limits().bytes_a_second, multiply_adds / limits().multiply_adds_a_second)
+
+
+def floors(model, case):
+    """The least milliseconds, for the parts that have a limit."""
+    decoder = model.base.runner.decoder
+    shapes = decoder.architecture
+    all_rows = case.sequences * case.rows
+    weights = {name: projection.outputs * projection.inputs for name, projection in shapes.projections.items()}
+    sizes = {name: sum(part.packed.nbytes for part in decoder.weights.linear(name).parts) for name in shapes.linears}
+    head_weights = weights.pop(HEAD)
+    head_bytes = sizes.pop(HEAD)
+    pair_multiply_adds = sum(2 * layer.heads * layer.head_size for layer in shapes.attention.values())
+    query_key_pairs = (case.context + case.rows / 2) * all_rows
+    adapter_bytes = model.adapters.get("a0").adapter.nbytes
+    return {
+        "matmul": least_milliseconds(sum(sizes.values()), multiply_adds=sum(weights.values()) * all_rows),
+        "head": least_milliseconds(head_bytes, multiply_adds=head_weights * case.sequences * case.scored_rows),
+        "attention": least_milliseconds(
+            model.base.kv_bytes_per_token * case.context * case.sequences,
+            multiply_adds=FLOAT_COST * pair_multiply_adds * query_key_pairs,
+        ),
+        "adapters": least_milliseconds(
+            adapter_bytes * case.adapters, multiply_adds=FLOAT_COST * adapter_bytes / LORA_VALUE_BYTES * all_rows
+        ),
     }
-    floors = {name: 1000 * max(size / bandwidth, work / peak) for name, (size, work) in least.items()}
-    return [
-        f"{elapsed:.2f}" + (f" ({floors[name]:.2f})" if name in floors else "") for name, elapsed in times.items()
-    ], times
 
 
 def main():
@@ -100,12 +144,14 @@ def main():
     parser.add_argument("--quantize", default="nf4")
     given = parser.parse_args()
     base = fixtures.MODELS[given.size]
-    print("{:.1f} GB/s, {:.0f} G multiply-adds/s. Milliseconds (and the limit):\n".format(*np.divide(limits(), 1e9)))
+    print(f"{limits()}. Milliseconds (and the limit):\n")
     with budwood.load(base, quantize=given.quantize, adapter_dir=fixtures.adapters(base)) as model:
-        for place, (name, shape) in enumerate(STEPS.items()):
-            cells, times = profile(model, *shape)
-            if not place:
+        for index, (name, case) in enumerate(CASES.items()):
+            times = measure(model, case)
+            least = floors(model, case)
+            if index == 0:
                 print(f"| Step | {' | '.join(times)} |\n{'|-' * (len(times) + 1)}|")
+            cells = [f"{ms:.2f} ({least[part]:.2f})" if part in least else f"{ms:.2f}" for part, ms in times.items()]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -6,7 +6,7 @@ import ml_dtypes  # noqa: F401  # gives NumPy bfloat16
 import numpy as np
 
 from budwood.backends.interface import Attention, Linear, Matrix, Norm, PartPatch, Rotary, Segment
-from budwood.checkpoints.quantize import LEVELS, quantize
+from budwood.checkpoints.quantize import GROUP, LEVELS, quantize
 
 KINDS = ("float32", "float16", "bfloat16", "int8", "nf4", "fp4")
 ACTIVATIONS = {
@@ -22,9 +22,11 @@ def frequencies(count):
 
 
 ATTENTION_CASES = {
-    "grouped": Attention(6, 2, 64, 0.125, Rotary(frequencies(32), 1.0)),
-    "odd size, part rotary": Attention(3, 3, 24, 0.2, Rotary(frequencies(8), 1.1)),
-    "window and cap": Attention(2, 1, 80, 0.3, window=45, soft_cap=3.0),
+    "grouped": Attention(heads=6, kv_heads=2, head_size=64, scale=0.125, rotary=Rotary(frequencies(32), 1.0)),
+    "odd size, part rotary": Attention(
+        heads=3, kv_heads=3, head_size=24, scale=0.2, rotary=Rotary(frequencies(8), 1.1)
+    ),
+    "window and cap": Attention(heads=2, kv_heads=1, head_size=80, scale=0.3, window=45, soft_cap=3.0),
 }
 
 
@@ -35,7 +37,7 @@ def normal(random, *shape, spread=1.0):
 def matrix(backend, weights, kind):
     """For the back end, and the values that it stands for."""
     if kind == "int8" or kind in LEVELS:
-        codes = quantize(np.pad(weights, ((0, 0), (0, -weights.shape[1] % 64))), kind)
+        codes = quantize(np.pad(weights, ((0, 0), (0, -weights.shape[1] % GROUP))), kind)
         return Matrix(kind, backend.pack(codes), len(weights)), codes.dense()[:, : weights.shape[1]]
     return Matrix(kind, backend.pack(weights.astype(kind)), len(weights)), weights.astype(kind).astype(np.float32)
 
@@ -48,13 +50,15 @@ def assert_close(actual, expected, share):
 
 def check_linear(backend, kind, activation, rounding=1e-5, quantised_rounding=0.025, inputs=200):
     """The CPU rounds the activations of a quantised matrix to 8 bits."""
-    random, outputs, exact = np.random.default_rng(0), 150, "float" in kind
+    random = np.random.default_rng(0)
+    outputs = 150
+    exact = "float" in kind
     parts = [matrix(backend, normal(random, outputs, inputs, spread=0.1), kind) for _ in range(2 if activation else 1)]
     bias = normal(random, outputs)
     linear = Linear("linear", inputs, tuple(part for part, _ in parts), (bias, None)[: len(parts)])
     norm = Norm("norm", 1 + normal(random, inputs, spread=0.2), normal(random, inputs), 1e-5, centred=bool(activation))
     program = backend.record(
-        lambda ops: [ops.linear(ops.norm(ops.inputs(inputs), norm), linear, activation)], 64, exact
+        lambda ops: [ops.linear(ops.norm(ops.inputs(inputs), norm), linear, activation)], max_rows=64, exact=exact
     )
     program.allocate_pages(2)
     patches = [
@@ -69,14 +73,16 @@ def check_linear(backend, kind, activation, rounding=1e-5, quantised_rounding=0.
         x = normal(random, sum(counts), inputs) + 0.5
         segments = [Segment(0, n, 0, [0], table) for n, table in zip(counts, [None, *tables], strict=True) if n]
         actual = program.run(x, segments)[0][:]
-        x = x - x.mean(axis=1, keepdims=True) * norm.centred
+        if norm.centred:
+            x = x - x.mean(axis=1, keepdims=True)
         x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * norm.weight + norm.bias
         results = [x @ dense.T for _, dense in parts]
-        for patch, rows in zip(patches, np.split(np.arange(len(x)), np.cumsum(counts))[1:3], strict=True):
+        _base_rows, *adapted_rows, _none = np.split(np.arange(len(x)), np.cumsum(counts))
+        for patch, rows in zip(patches, adapted_rows, strict=True):
             for result, part in zip(results, patch, strict=True):
-                result[rows] = (result[rows] + x[rows] @ part.down.T @ part.up.T) * (
-                    1 if part.scale is None else part.scale
-                )
+                result[rows] += x[rows] @ part.down.T @ part.up.T
+                if part.scale is not None:
+                    result[rows] *= part.scale
         results[0] += bias
         expected = ACTIVATIONS[activation](results[0]) * results[1] if activation else results[0]
         assert_close(actual, expected, rounding if exact else quantised_rounding)
@@ -84,10 +90,12 @@ def check_linear(backend, kind, activation, rounding=1e-5, quantised_rounding=0.
 
 
 def _attend(attention, qkv):
-    size, count = attention.head_size, len(qkv)
+    size = attention.head_size
+    count = len(qkv)
     q, k, v = (part.reshape(count, -1, size).astype(np.float64) for part in qkv_parts(attention, qkv))
     if rotary := attention.rotary:
-        angles, half = np.arange(count)[:, None, None] * rotary.frequencies, len(rotary.frequencies)
+        angles = np.arange(count)[:, None, None] * rotary.frequencies
+        half = len(rotary.frequencies)
         for x in (q, k):
             turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles) * rotary.magnitude
             x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
@@ -106,15 +114,18 @@ def qkv_parts(attention, qkv):
 
 def check_attention(backend, attention, exact, rounding=1e-4, length=600):
     """Two sequences in scattered pages, in uneven chunks."""
-    random, width = np.random.default_rng(0), (attention.heads + 2 * attention.kv_heads) * attention.head_size
+    random = np.random.default_rng(0)
+    width = (attention.heads + 2 * attention.kv_heads) * attention.head_size
     copies = tuple(
         matrix(backend, part.T, "float32")[0] for part in qkv_parts(attention, np.eye(width, dtype=np.float32))
     )
     split = Linear("split", width, copies, (None,) * 3)
     program = backend.record(lambda ops: [ops.attention(ops.linear(ops.inputs(width), split), attention)], 256, exact)
     program.allocate_pages(40)
-    inputs, pages = normal(random, 2, length, width), random.permutation(40).reshape(2, 20).tolist()
-    outputs, done = [[], []], [0, 0]
+    inputs = normal(random, 2, length, width)
+    pages = random.permutation(40).reshape(2, 20).tolist()
+    outputs = [[], []]
+    done = [0, 0]
     while min(done) < length:
         rows = [min(int(random.choice([1, 1, 5, 70, 128])), length - start) for start in done]
         segments = [Segment(done[i], rows[i], 0, pages[i], None) for i in (0, 1) if rows[i]]
