@@ -68,9 +68,9 @@ def of_budwood(base, folder, quantize, cases):
         return [rate(generate, case) for case in cases], step_bytes
 
 
-def of_peft(base, folder, card, cases):
-    dtype = torch.bfloat16 if card.is_modern else torch.float16
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, device_map=card.device)
+def of_peft(base, folder, gpu, cases):
+    dtype = torch.bfloat16 if gpu.is_modern else torch.float16
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype, device_map=gpu.device)
     model = PeftModel.from_pretrained(model, folder / "a0", "a0", autocast_adapter_dtype=False)
     for index in range(1, max(case.adapters for case in cases)):
         model.load_adapter(folder / f"a{index}", f"a{index}", autocast_adapter_dtype=False)
@@ -80,7 +80,7 @@ def of_peft(base, folder, card, cases):
         options |= {"do_sample": True, "min_new_tokens": tokens, "max_new_tokens": tokens}
         if len(set(names)) > 1:
             options["adapter_names"] = names
-        ids = torch.tensor(prompts, device=card.device)
+        ids = torch.tensor(prompts, device=gpu.device)
         model.eval().generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
 
     return [rate(generate, case) for case in cases]
@@ -90,7 +90,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only try the script, as in Triton's interpreter")
     given = parser.parse_args()
-    card = find_gpu("cuda")
+    gpu = find_gpu("cuda")
     if given.tiny:
         base = fixtures.random_llama("llama-tiny", TINY)
         mixed = Case(streams=4, adapters=2, new_tokens=2, runs=1)
@@ -100,8 +100,8 @@ def main():
     solo = mixed._replace(streams=1, adapters=1)
     same = mixed._replace(adapters=1)
     folder = fixtures.adapters(base, mixed.adapters)
-    bytes_a_second = bandwidth(card.device)
-    print(f"{card.name}, {bytes_a_second / 1e9:.0f} GB/s\n\n| Case | Tokens/s | Beside |\n|-|-|-|")
+    bytes_a_second = bandwidth(gpu.device)
+    print(f"{gpu.name}, {bytes_a_second / 1e9:.0f} GB/s\n\n| Case | Tokens/s | Beside |\n|-|-|-|")
 
     (solo_rate, mixed_rate, same_rate), step_bytes = of_budwood(base, folder, "none", [solo, mixed, same])
     print(f"| One stream, 16 bits | {solo_rate:.0f} | {solo_rate * step_bytes / bytes_a_second:.0%} of the bandwidth |")
@@ -112,7 +112,7 @@ def main():
     share = nf4_rate * step_bytes / bytes_a_second
     print(f"| One stream, nf4 | {nf4_rate:.0f} | {share:.0%} of the bandwidth |", flush=True)
 
-    peft_rates = of_peft(base, folder, card, [solo, mixed])
+    peft_rates = of_peft(base, folder, gpu, [solo, mixed])
     for case, ours, theirs in zip((solo, mixed), (solo_rate, mixed_rate), peft_rates, strict=True):
         title = f"transformers + PEFT, streams: {case.streams}"
         print(f"| {title} | {theirs:.0f} | budwood is {ours / theirs:.1f} times that |")

@@ -11,10 +11,9 @@ from benchmarks import fixtures
 from benchmarks.limits import limits
 from benchmarks.workloads import SAMPLED
 from budwood.backends.cpu.pool import Pool
-from budwood.backends.interface import PAGE_TOKENS
+from budwood.backends.interface import PAGE_TOKENS, Chunk
 from budwood.decoder.architecture import HEAD
-from budwood.decoder.decoder import Run
-from budwood.engine.sampling import draw
+from budwood.engine.sampling import candidates, draw
 from budwood.machine import usable_cores
 from budwood.settings import Settings
 
@@ -85,25 +84,23 @@ def measure(model, case):
         decoder.program.copy_page(0, page)
 
     def runs(adapter_names):
-        return [
-            Run(
-                tokens=[9] * case.rows,
-                start=case.context,
-                scored=case.scored_rows,
-                pages=range(index * sequence_pages, (index + 1) * sequence_pages),
-                adapter=model.adapters.get(name).adapter,
-            )
-            for index, name in enumerate(adapter_names)
-        ]
+        chunks = []
+        for index, name in enumerate(adapter_names):
+            cache = model.base.runner.open(model.adapters.get(name).adapter, tenant="")
+            cache.pages = range(index * sequence_pages, (index + 1) * sequence_pages)
+            chunks.append(Chunk(cache, [9] * case.rows, first_position=case.context, scored_rows=case.scored_rows))
+        return chunks
 
     decoder.forward(runs(["base"] * case.sequences))
     times = {part: time_part(plan, part) for part in ("matmul", "attention", "norms", "head")}
     adapted = runs([f"a{index % case.adapters}" for index in range(case.sequences)])
-    scores = decoder.forward(adapted)[0][0].copy()
+    scores = decoder.forward(adapted)[0].scores[0].copy()
     times["adapters"] = time_part(plan, "matmul") - times["matmul"]
     native = time_part(plan)
     whole = milliseconds(lambda: decoder.forward(adapted))
-    times["sampling"] = case.sequences * milliseconds(lambda: draw(scores, Settings(**SAMPLED), 1), seconds=0.05)
+    times["sampling"] = case.sequences * milliseconds(
+        lambda: draw(candidates(scores, Settings(**SAMPLED)), 1), seconds=0.05
+    )
     times["Python"] = whole - native
     times["step"] = whole + times["sampling"]
     return times

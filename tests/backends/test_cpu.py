@@ -26,14 +26,14 @@ def test_paged_attention(isa, case, exact):
 
 @RUNNABLE
 def test_the_largest_products_do_not_saturate(isa):
-    from budwood.backends.interface import Linear, Matrix, Segment
+    from budwood.backends.interface import Chunk, Linear, Matrix, Places
     from budwood.checkpoints.quantize import quantize
 
     backend, weights = CpuBackend(1, isa), np.repeat([[1.0], [-1.0]], 64, axis=1)
     linear = Linear("w", 64, (Matrix("int8", backend.pack(quantize(weights, "int8")), 2),), (None,))
     program = backend.record(lambda ops: [ops.linear(ops.inputs(64), linear)], 8, exact=False)
     np.testing.assert_allclose(
-        program.run(weights, [Segment(0, 2, 0, [0], None)])[0], [[64, -64], [-64, 64]], rtol=1e-6
+        program.run(weights, [Chunk(Places([0]), range(2))])[0], [[64, -64], [-64, 64]], rtol=1e-6
     )
 
 

@@ -53,7 +53,7 @@ def test_the_same_routes_keys_and_limits(cluster, model):
     )
     chunks = client.completions.create(model="tgi", prompt="Once", max_tokens=8, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
-    assert {"one", "two"} < {card.id for card in client.models.list()}
+    assert {"one", "two"} < {gpu.id for gpu in client.models.list()}
     body = {"inputs": "Once", "parameters": {"max_new_tokens": 8}}
     assert cluster.call("/generate", body, **KEY).json == {"generated_text": expected.text}
     assert [cluster.call(path).status for path in ("/health", "/openapi.json", "/info", "/metrics")] == [

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 
 from budwood.backends.cuda.backend import CudaBackend
 from budwood.backends.cuda.batch import Shape
-from budwood.backends.cuda.card import Card
+from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.interface import Attention, Linear, Matrix, Norm, Rotary
 from budwood.checkpoints.quantize import quantize
 
@@ -50,7 +50,7 @@ triton.runtime.driver.set_active(
         get_current_stream=lambda _: 0,
     )
 )
-backend = CudaBackend(Card(name="none", device="cpu", capability=divmod(capability, 10), processors=40), sys.argv[2])
+backend = CudaBackend(Gpu(name="none", device="cpu", capability=divmod(capability, 10), processors=40), sys.argv[2])
 program = backend.record(forward, 256, exact=False)
 program.allocate_pages(1)
 for rows in (1, 8, 128, 256):

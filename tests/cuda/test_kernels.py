@@ -16,9 +16,9 @@ ROUNDING = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
 @pytest.fixture
 def backend():
     from budwood.backends.cuda.backend import CudaBackend
-    from budwood.backends.cuda.card import Card
+    from budwood.backends.cuda.gpu import Gpu
 
-    return lambda dtype, **changes: CudaBackend(replace(Card.find(), **changes), dtype)
+    return lambda dtype, **changes: CudaBackend(replace(Gpu.find(), **changes), dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -49,7 +49,7 @@ def test_an_old_card_dequantises_in_slices(backend, kind, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_parts_of_different_kinds(backend, dtype):
-    from budwood.backends.interface import Linear, Segment
+    from budwood.backends.interface import Chunk, Linear, Places
 
     cuda, random = backend(dtype), np.random.default_rng(0)
     kinds = {"nf4": 70, "float16": 30, "int8": 5}
@@ -57,7 +57,7 @@ def test_parts_of_different_kinds(backend, dtype):
     program = cuda.record(lambda ops: [ops.linear(ops.inputs(64), Linear("w", 64, parts, (None,) * 3))], 200, False)
     for rows in (1, 3, 100, 200):
         x = normal(random, rows, 64)
-        actual = program.run(x, [Segment(0, rows, 0, range(7), None)])[0][:]
+        actual = program.run(x, [Chunk(Places(range(7)), range(rows))])[0][:]
         assert_close(actual, x @ np.concatenate(dense).T, ROUNDING[dtype])
 
 

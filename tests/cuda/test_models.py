@@ -11,8 +11,8 @@ from support import oracle
 from support.tiny import ADAPTERS, BASES, VOCABULARY
 
 import budwood
-from budwood.loading import devices
 from budwood.decoder.transformer import forward
+from budwood.loading import devices
 
 IDS = [1, 7, 300, 5, 9, *np.random.default_rng(0).integers(5, VOCABULARY, 150).tolist()]
 SHORT = IDS[:40]  # past a page, and past the windows
@@ -30,7 +30,7 @@ def llama(tiny):
 
 
 @pytest.fixture
-def card():
+def gpu():
     return devices.find_gpu("cuda")
 
 
@@ -69,7 +69,7 @@ def test_the_empty_step_before_a_capture_disturbs_no_page(llama):
     from budwood.backends.cuda.batch import Shape
 
     program, before = llama.base.runner.decoder.program, llama.generate(SHORT, max_new_tokens=1, logprobs=0)
-    program.plan.batch.describe(segments=[], tables=[], rows=2)
+    program.plan.batch.describe(chunks=[], tables=[], rows=2)
     for step in program.plan.steps:
         step(Shape(rows=2, scored_rows=2, query_blocks=2))
     after = llama.generate(SHORT, max_new_tokens=1, logprobs=0)
@@ -77,10 +77,10 @@ def test_the_empty_step_before_a_capture_disturbs_no_page(llama):
 
 
 def test_logits_leave_the_card_only_when_needed(llama, monkeypatch):
-    from budwood.backends.cuda.backend import CardRows
+    from budwood.backends.cuda.backend import GpuRows
 
-    fetched, fetch = [], CardRows.__getitem__
-    monkeypatch.setattr(CardRows, "__getitem__", lambda *given: fetched.append(1) or fetch(*given))
+    fetched, fetch = [], GpuRows.__getitem__
+    monkeypatch.setattr(GpuRows, "__getitem__", lambda *given: fetched.append(1) or fetch(*given))
     first = llama.generate([9], max_new_tokens=1).token_ids
     llama.generate([9], max_new_tokens=2, temperature=0.7, num_return_sequences=2, stop=["x"])
     assert not fetched
@@ -101,14 +101,14 @@ def test_16_bit_activations_cost_little(tiny, kind):
 
 
 def test_a_full_card_refuses_and_goes_on(tiny, llama, monkeypatch):
-    from budwood.backends.cuda.card import Card
+    from budwood.backends.cuda.gpu import Gpu
 
     def fail(*_):
         raise torch.OutOfMemoryError
 
     expected = llama.generate([9, 8], max_new_tokens=1).token_ids
     with monkeypatch.context() as patch:
-        patch.setattr(Card, "upload", fail)
+        patch.setattr(Gpu, "upload", fail)
         with pytest.raises(budwood.EngineError, match="no memory left for a step"):
             llama.generate([9, 8], max_new_tokens=1)
         with pytest.raises(budwood.LoadError, match="no memory left for this adapter"):
@@ -117,15 +117,15 @@ def test_a_full_card_refuses_and_goes_on(tiny, llama, monkeypatch):
 
 
 def test_the_size_of_the_card_decides(tiny, monkeypatch):
-    from budwood.backends.cuda.card import Card
+    from budwood.backends.cuda.gpu import Gpu
 
-    monkeypatch.setattr(Card, "free_memory", lambda _: 700_000)
-    monkeypatch.setattr(Card, "others_memory", lambda _: 0)
+    monkeypatch.setattr(Gpu, "free_memory", lambda _: 700_000)
+    monkeypatch.setattr(Gpu, "others_memory", lambda _: 0)
     with load(tiny.base(), quantize="auto", kv_memory=None) as model:
         assert (model.quantize, model.engine.runner.pool.count) == ("nf4", 350_000 // (32 * 2 * 2 * 64 * 2))
     with pytest.raises(budwood.LoadError, match=r"but 0\.7 MB is free"):
         load(tiny.base())
-    monkeypatch.setattr(Card, "others_memory", lambda _: 10**9)
+    monkeypatch.setattr(Gpu, "others_memory", lambda _: 10**9)
     with load(tiny.base()) as model:
         assert not model.base.is_fast_path
 
@@ -144,11 +144,11 @@ def test_the_self_check_passes_and_can_fail(tiny, monkeypatch):
         check()
 
 
-def test_auto_says_why_it_leaves_a_gpu_unused(monkeypatch, caplog, card):
+def test_auto_says_why_it_leaves_a_gpu_unused(monkeypatch, caplog, gpu):
     assert devices.find_gpu("cpu") is None
     monkeypatch.setattr(devices, "_gpu_is_present", lambda: True)
-    assert devices.find_gpu("auto") == card
-    monkeypatch.setitem(sys.modules, "budwood.backends.cuda.card", None)
+    assert devices.find_gpu("auto") == gpu
+    monkeypatch.setitem(sys.modules, "budwood.backends.cuda.gpu", None)
     assert devices.find_gpu("auto") is None and "pip install '.[cuda]'" in caplog.text
     with pytest.raises(budwood.LoadError, match="needs the cuda extra"):
         devices.find_gpu("cuda")

@@ -1,4 +1,4 @@
-"""Changes to saved checkpoints."""
+"""AdapterChanges to saved checkpoints."""
 
 import json
 

@@ -5,7 +5,7 @@ import math
 import ml_dtypes  # noqa: F401  # gives NumPy bfloat16
 import numpy as np
 
-from budwood.backends.interface import Attention, Linear, Matrix, Norm, PartPatch, Rotary, Segment
+from budwood.backends.interface import Attention, Chunk, Linear, Matrix, Norm, PartPatch, Places, Rotary
 from budwood.checkpoints.quantize import GROUP, LEVELS, quantize
 
 KINDS = ("float32", "float16", "bfloat16", "int8", "nf4", "fp4")
@@ -71,8 +71,8 @@ def check_linear(backend, kind, activation, rounding=1e-5, quantised_rounding=0.
     tables = [program.prepare({"linear": patch}) for patch in patches]
     for counts in ([1, 0, 0], [0, 1, 1], [3, 9, 21], [2, 5, 0], [4, 2, 7]):
         x = normal(random, sum(counts), inputs) + 0.5
-        segments = [Segment(0, n, 0, [0], table) for n, table in zip(counts, [None, *tables], strict=True) if n]
-        actual = program.run(x, segments)[0][:]
+        chunks = [Chunk(Places([0], table), range(n)) for n, table in zip(counts, [None, *tables], strict=True) if n]
+        actual = program.run(x, chunks)[0][:]
         if norm.centred:
             x = x - x.mean(axis=1, keepdims=True)
         x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * norm.weight + norm.bias
@@ -128,8 +128,8 @@ def check_attention(backend, attention, exact, rounding=1e-4, length=600):
     done = [0, 0]
     while min(done) < length:
         rows = [min(int(random.choice([1, 1, 5, 70, 128])), length - start) for start in done]
-        segments = [Segment(done[i], rows[i], 0, pages[i], None) for i in (0, 1) if rows[i]]
-        result = program.run(np.concatenate([inputs[i, done[i] : done[i] + rows[i]] for i in (0, 1)]), segments)[0]
+        chunks = [Chunk(Places(pages[i]), range(rows[i]), done[i]) for i in (0, 1) if rows[i]]
+        result = program.run(np.concatenate([inputs[i, done[i] : done[i] + rows[i]] for i in (0, 1)]), chunks)[0]
         for i, part in enumerate(np.split(result[:].copy(), [rows[0]])):
             outputs[i].append(part)
             done[i] += rows[i]

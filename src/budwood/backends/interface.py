@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from budwood.checkpoints.quantize import Quantized
 
 PAGE_TOKENS = 32
 SHORTLIST = 128  # the highest scores of a row, which are all that most draws need
-SHORTLISTED = np.dtype([("id", np.int32), ("score", np.float32)])
 
 Tensor = Any  # [rows of the batch, width], in a form private to the back end
 
@@ -81,14 +80,42 @@ class Patched(Protocol):
     def nbytes(self) -> int: ...
 
 
-class Segment(NamedTuple):
-    """Consecutive rows of a batch that belong to one sequence."""
+class Paged(Protocol):
+    """What a back end needs to know of a sequence."""
 
-    start: int  # position of the first row
-    rows: int
-    scored: int  # how many of the last rows need logits
+    @property
+    def pages(self) -> Sequence[int]: ...
+
+    @property
+    def patched(self) -> Patched | None:
+        """Its adapter. None stands for the base."""
+
+
+class Places(NamedTuple):
+    """The plainest `Paged`, for running a back end by itself."""
+
     pages: Sequence[int]
-    adapter: Patched | None
+    patched: Patched | None = None
+
+
+CacheKind = TypeVar("CacheKind", covariant=True)
+
+
+class Chunk(NamedTuple, Generic[CacheKind]):
+    """One sequence's part in a step: consecutive rows of the batch. It goes unchanged from scheduler to back end."""
+
+    cache: CacheKind  # the sequence's KV, of which each layer knows only the side that it needs
+    tokens: Sequence[int]
+    first_position: int = 0
+    scored_rows: int = 0  # how many of the last rows need logits
+    needs_only_top_scores: bool = False
+
+    @property
+    def row_count(self) -> int:
+        return len(self.tokens)
+
+
+PagedChunk = Chunk[Paged]
 
 
 class Logits(NamedTuple):
@@ -114,11 +141,17 @@ class Operations(Protocol):
         """Keep only the rows that need logits."""
 
 
-class Output(Protocol):
-    """An array, or rows on a device. Those also have `shortlist()`: SHORTLISTED [rows, SHORTLIST], in order of id."""
+class DeviceRows(Protocol):
+    """Rows that leave the device only when they are asked for."""
 
     def __getitem__(self, rows: slice, /) -> np.ndarray:
         """float32 [rows, width]"""
+
+    def shortlist(self) -> Logits:
+        """Of every row."""
+
+
+Output = np.ndarray | DeviceRows
 
 
 class Program(Protocol):
@@ -133,7 +166,7 @@ class Program(Protocol):
     def prepare(self, patch: Patch) -> Patched:
         """Safe to call while another thread runs the program."""
 
-    def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> Sequence[Output]:
+    def run(self, inputs: np.ndarray, chunks: Sequence[PagedChunk]) -> Sequence[Output]:
         """The recorded outputs. They are valid until the next run."""
 
     def close(self) -> None: ...

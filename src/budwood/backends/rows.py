@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 
-from budwood.backends.interface import PAGE_TOKENS, Segment
+from budwood.backends.interface import PAGE_TOKENS, PagedChunk
 
 
-def row_places(segments: Sequence[Segment]) -> tuple[list[int], list[int]]:
+def row_places(chunks: Sequence[PagedChunk]) -> tuple[list[int], list[int]]:
     """Each row's position in its sequence, and the page that takes its key and value."""
     positions: list[int] = []
     pages: list[int] = []
-    for segment in segments:
-        own_positions = range(segment.start, segment.start + segment.rows)
+    for chunk in chunks:
+        own_positions = range(chunk.first_position, chunk.first_position + chunk.row_count)
         positions += own_positions
-        pages += [segment.pages[position // PAGE_TOKENS] for position in own_positions]
+        pages += [chunk.cache.pages[position // PAGE_TOKENS] for position in own_positions]
     return positions, pages
 
 
-def scored_sources(segments: Sequence[Segment]) -> list[int]:
+def scored_sources(chunks: Sequence[PagedChunk]) -> list[int]:
     """Each scored row's number among all rows."""
     sources: list[int] = []
     end_row = 0
-    for segment in segments:
-        end_row += segment.rows
-        sources += range(end_row - segment.scored, end_row)
+    for chunk in chunks:
+        end_row += chunk.row_count
+        sources += range(end_row - chunk.scored_rows, end_row)
     return sources

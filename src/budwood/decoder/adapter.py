@@ -9,7 +9,7 @@ from budwood import cache
 from budwood.backends.interface import Matrix, PartPatch, Patch, Patched, Program
 from budwood.checkpoints.quantize import GROUP, quantize
 from budwood.decoder.architecture import HEAD
-from budwood.decoder.changes import Change, Changes
+from budwood.decoder.changes import AdapterChanges, Change
 from budwood.decoder.weights import Weights, row_slices
 
 FEW_ROWS = 256  # a head that differs from the base's in more rows than this gets a matrix of its own
@@ -58,7 +58,7 @@ def base_adapter(weights: Weights) -> Adapter:
     return Adapter("", weights.architecture.vocabulary, tables)
 
 
-def build_adapter(changes: Changes, digest: str, weights: Weights, program: Program) -> Adapter:
+def build_adapter(changes: AdapterChanges, digest: str, weights: Weights, program: Program) -> Adapter:
     shapes, adapter = weights.architecture, base_adapter(weights)
     adapter.digest, adapter.vocabulary = digest, changes.vocabulary
     for module in changes.keys() & shapes.embeddings:
@@ -132,7 +132,7 @@ def _split_head(change: Change, adapter: Adapter, weights: Weights) -> None:
             setattr(change, role, np.concatenate([values[:size], missing]))
 
 
-def _dora_scales(changes: Changes, digest: str, weights: Weights) -> dict[str, np.ndarray]:
+def _dora_scales(changes: AdapterChanges, digest: str, weights: Weights) -> dict[str, np.ndarray]:
     """What brings each row of W + BA to its trained length. It takes a pass over the base, so it is cached."""
     modules = [m for m in weights.architecture.projections if m in changes and changes[m].magnitude is not None]
 

@@ -37,7 +37,7 @@ class Change:
         return all(value is None for value in vars(self).values())
 
 
-class Changes(dict[str, Change]):
+class AdapterChanges(dict[str, Change]):
     """By module. `vocabulary` is the adapter's, which may differ from the base's."""
 
     def __init__(self, tensors: Tensors, config: LoraConfig, architecture: Architecture, base: str) -> None:

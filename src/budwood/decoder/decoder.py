@@ -3,89 +3,94 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
-from operator import attrgetter
-from typing import NamedTuple
+from typing import Protocol
 
 import numpy as np
 
 from budwood import cache
-from budwood.backends.interface import Output, Segment
+from budwood.backends.interface import Chunk, Logits, Output, Paged
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.peft_config import LoraConfig
 from budwood.checkpoints.tensors import Tensors
 from budwood.decoder.adapter import Adapter, base_adapter, build_adapter
-from budwood.decoder.changes import Changes
+from budwood.decoder.changes import AdapterChanges
 from budwood.decoder.families import short_name
 from budwood.decoder.transformer import forward
 from budwood.decoder.weights import Weights
 
 
-class Run(NamedTuple):
-    """Consecutive tokens of one sequence."""
-
-    tokens: Sequence[int]
-    start: int
-    scored: int  # how many of the last tokens need logits
-    pages: Sequence[int]
-    adapter: Adapter
-    brief: bool = False  # a shortlist of each row will do
+class Adapted(Paged, Protocol):
+    @property
+    def adapter(self) -> Adapter: ...
 
 
 class Decoder:
     def __init__(self, weights: Weights, max_rows: int) -> None:
-        self.weights, self.architecture, self.max_rows = weights, weights.architecture, max_rows
+        self.weights = weights
+        self.architecture = weights.architecture
+        self.max_rows = max_rows
         self.program = weights.backend.record(partial(forward, weights), max_rows, exact=weights.quantize == "none")
         self.base = base_adapter(weights)
 
     def load_adapter(self, source: Source) -> Adapter:
         """Safe to call while another thread runs the decoder."""
-        config, tensors = LoraConfig(source), Tensors(source, short_name)
+        config = LoraConfig(source)
+        tensors = Tensors(source, short_name)
         digest = cache.digest(tensors.digest, config.content)
-        changes = Changes(tensors, config, self.architecture, self.weights.checkpoint.name)
+        changes = AdapterChanges(tensors, config, self.architecture, self.weights.checkpoint.name)
         return build_adapter(changes, digest, self.weights, self.program)
 
-    def forward(self, runs: Sequence[Run]) -> list[np.ndarray]:
-        """Each run's logits, [scored, its adapter's vocabulary], or a shortlist. They last until the next call."""
-        order = sorted(range(len(runs)), key=lambda index: runs[index].adapter.digest)  # an adapter's rows adjoin
-        ordered = [runs[index] for index in order]
-        segments = [Segment(run.start, len(run.tokens), run.scored, run.pages, run.adapter.patched) for run in ordered]
-        logits, hidden = self.program.run(
-            np.concatenate([self._embed(list(same)) for _, same in groupby(ordered, attrgetter("adapter"))]), segments
-        )
-        results, end, shortlist = {}, 0, None
-        for index, run in zip(order, ordered, strict=True):
-            rows = slice(end, end := end + run.scored)
-            if run.brief and hasattr(logits, "shortlist") and self._scores_whole_head(run.adapter):
-                shortlist = logits.shortlist() if shortlist is None else shortlist
-                shortlist["score"][rows] = self._cap(shortlist["score"][rows])
-                results[index] = shortlist[rows]
-            else:
-                results[index] = self._cap(self._fit_head(logits[rows], hidden, rows, run.adapter))
-        return [results[index] for index in range(len(runs))]
+    def forward(self, chunks: Sequence[Chunk[Adapted]]) -> list[Logits]:
+        """Each chunk's logits, over its adapter's vocabulary. They last until the next call."""
+        order = sorted(range(len(chunks)), key=lambda place: chunks[place].cache.adapter.digest)
+        ordered = [chunks[place] for place in order]  # an adapter's rows adjoin
+        by_adapter = groupby(ordered, lambda chunk: chunk.cache.adapter)
+        inputs = np.concatenate([self._embed(adapter, list(own)) for adapter, own in by_adapter])
+        scores, hidden = self.program.run(inputs, ordered)
 
-    def _embed(self, runs: list[Run]) -> np.ndarray:
-        """The runs share an adapter."""
-        family, tables = self.architecture.family, runs[0].adapter.embeddings
-        rows = tables[family.embedding].look_up(np.array([token for run in runs for token in run.tokens]))
+        # A device hands over only a shortlist of each row, where that will do.
+        takes_shortlist = [not isinstance(scores, np.ndarray) and self._can_take_shortlist(one) for one in ordered]
+        shortlist = scores.shortlist() if not isinstance(scores, np.ndarray) and any(takes_shortlist) else None
+        results: dict[int, Logits] = {}
+        first_row = 0
+        for place, chunk, is_short in zip(order, ordered, takes_shortlist, strict=True):
+            rows = slice(first_row, first_row + chunk.scored_rows)
+            first_row = rows.stop
+            if shortlist and shortlist.ids is not None and is_short:
+                results[place] = Logits(self._cap(shortlist.scores[rows]), shortlist.ids[rows])
+            else:
+                results[place] = Logits(self._cap(self._fit_head(scores[rows], hidden, rows, chunk.cache.adapter)))
+        return [results[place] for place in range(len(chunks))]
+
+    def _embed(self, adapter: Adapter, chunks: Sequence[Chunk[Adapted]]) -> np.ndarray:
+        family = self.architecture.family
+        ids = np.array([token for chunk in chunks for token in chunk.tokens])
+        rows = adapter.embeddings[family.embedding].look_up(ids)
         if family.scales_embedding:
             rows *= np.float32(self.architecture.embedding_scale)
         if family.positions:
-            rows += tables[family.positions].look_up(
-                np.concatenate([run.start + np.arange(len(run.tokens)) for run in runs])
-            )
+            positions = np.concatenate([chunk.first_position + np.arange(chunk.row_count) for chunk in chunks])
+            rows += adapter.embeddings[family.positions].look_up(positions)
         return rows
 
-    def _scores_whole_head(self, adapter: Adapter) -> bool:
-        return adapter.vocabulary == self.architecture.vocabulary and not len(adapter.head_ids)
+    def _can_take_shortlist(self, chunk: Chunk[Adapted]) -> bool:
+        """Only if the kernels scored every token of the adapter's."""
+        adapter = chunk.cache.adapter
+        has_own_rows = adapter.vocabulary != self.architecture.vocabulary or len(adapter.head_ids) > 0
+        return chunk.needs_only_top_scores and not has_own_rows
 
-    def _fit_head(self, logits: np.ndarray, hidden: Output, rows: slice, adapter: Adapter) -> np.ndarray:
-        if (added := adapter.vocabulary - logits.shape[1]) != 0:
-            logits = np.pad(logits, ((0, 0), (0, added))) if added > 0 else logits[:, :added]
+    def _fit_head(self, scores: np.ndarray, hidden: Output, rows: slice, adapter: Adapter) -> np.ndarray:
+        """To the adapter's vocabulary, with its own rows of the head."""
+        added_tokens = adapter.vocabulary - scores.shape[1]
+        if added_tokens > 0:
+            scores = np.pad(scores, ((0, 0), (0, added_tokens)))
+        elif added_tokens < 0:
+            scores = scores[:, : adapter.vocabulary]
         if len(adapter.head_ids):
-            for row, state in zip(logits, hidden[rows], strict=True):
+            for row, state in zip(scores, hidden[rows], strict=True):
                 row[adapter.head_ids] = np.einsum("vh,h->v", adapter.head_rows, state) + adapter.head_bias
-        return logits
+        return scores
 
-    def _cap(self, logits: np.ndarray) -> np.ndarray:
+    def _cap(self, scores: np.ndarray) -> np.ndarray:
         cap = self.architecture.logit_cap
-        return np.tanh(logits / np.float32(cap)) * np.float32(cap) if cap else logits
+        return np.tanh(scores / np.float32(cap)) * np.float32(cap) if cap else scores

@@ -11,11 +11,11 @@ from functools import partial
 
 import numpy as np
 
-from budwood.backends.interface import Logits
+from budwood.backends.interface import Chunk, Logits
 from budwood.engine.beams import BeamJob
 from budwood.engine.drawing import DrawingJob
 from budwood.engine.jobs import Job
-from budwood.engine.runner import Chunk, Runner
+from budwood.engine.runner import Cache, Runner
 from budwood.engine.scheduler import Scheduler
 from budwood.engine.sequences import MAX_RUNNING, Origin, Party, Sequence
 from budwood.engine.speculation import Speculation
@@ -139,7 +139,7 @@ class Engine:
             if not job.live:
                 self._jobs.pop(job.origin, None)
 
-    def _forward(self, batch: dict[Sequence, Chunk]) -> tuple[list[Logits | Exception], float]:
+    def _forward(self, batch: dict[Sequence, Chunk[Cache]]) -> tuple[list[Logits | Exception], float]:
         """Also gives the seconds that it took."""
         rows = sum(len(chunk.tokens) for chunk in batch.values())
         guesses = sum(max(0, len(chunk.tokens) - sequence.pending_tokens) for sequence, chunk in batch.items())

@@ -1,12 +1,13 @@
 """The fast path as a runner: our own decoder, with its KV in pages."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import cast
 
-from budwood.backends.interface import PAGE_TOKENS, Logits
-from budwood.decoder.decoder import Decoder, Run
+from budwood.backends.interface import PAGE_TOKENS, Chunk, Logits
+from budwood.decoder import adapter as decoder_adapter
+from budwood.decoder.decoder import Decoder
 from budwood.engine.pages import PagedCache, PagePool, pages_for
-from budwood.engine.runner import Adapter, Chunk, PageUse
+from budwood.engine.runner import Adapter, Cache, PageUse
 from budwood.errors import NoRoomError
 
 
@@ -21,6 +22,7 @@ class PagedRunner:
         decoder.program.allocate_pages(page_count)
 
     def open(self, adapter: Adapter, tenant: str) -> PagedCache:
+        assert isinstance(adapter, decoder_adapter.Adapter)
         return PagedCache(self.pool, adapter, tenant)
 
     def can_hold(self, lengths: Iterable[int]) -> bool:
@@ -29,16 +31,15 @@ class PagedRunner:
     def page_use(self) -> PageUse:
         return PageUse(self.pool.count, self.pool.in_use)
 
-    def forward(self, chunks: Sequence[Chunk]) -> Sequence[Logits | Exception]:
-        paged: Any = chunks
-        runs = [Run(new, len(kv.tokens), scored, kv.pages, kv.adapter, brief) for kv, new, scored, brief in paged]
+    def forward(self, chunks: Sequence[Chunk[Cache]]) -> Sequence[Logits | Exception]:
+        paged = cast(Sequence[Chunk[PagedCache]], chunks)  # every cache came from `open`
         try:
-            logits = self.decoder.forward(runs)
+            logits = self.decoder.forward(paged)
         except NoRoomError as error:
             return [error] * len(chunks)
         for chunk in paged:
             chunk.cache.extend(chunk.tokens)
-        return [Logits(rows["score"], rows["id"]) if rows.dtype.names else Logits(rows) for rows in logits]
+        return logits
 
     def close(self) -> None:
         self.decoder.program.close()

@@ -5,8 +5,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
-from budwood.backends.interface import PAGE_TOKENS
-from budwood.engine.runner import Adapter
+from budwood.backends.interface import PAGE_TOKENS, Patched
+from budwood.decoder.adapter import Adapter
 
 KEY_BYTES = 20
 
@@ -89,6 +89,10 @@ class PagedCache:
         self.adapter = adapter
         self.tokens: list[int] = []
         self.pages: list[int] = []
+
+    @property
+    def patched(self) -> Patched | None:
+        return self.adapter.patched
 
     def _next_key(self, tokens: Sequence[int]) -> bytes:
         """It covers the tenant, the adapter's content, and every token up to the end of the next page."""

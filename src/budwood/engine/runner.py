@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from budwood.backends.interface import Logits
+from budwood.backends.interface import Chunk, Logits
 
 
 class Adapter(Protocol):
@@ -35,15 +35,6 @@ class Cache(Protocol):
     def free(self) -> None: ...
 
 
-class Chunk(NamedTuple):
-    """One sequence's part in a step."""
-
-    cache: Cache
-    tokens: Sequence[int]  # they follow the cache's
-    scored_rows: int  # how many of the last tokens need logits
-    needs_only_top_scores: bool = False
-
-
 class PageUse(NamedTuple):
     total: int = 0
     in_use: int = 0
@@ -63,7 +54,7 @@ class Runner(Protocol):
     def page_use(self) -> PageUse:
         """For metrics."""
 
-    def forward(self, chunks: Sequence[Chunk]) -> Sequence[Logits | Exception]:
+    def forward(self, chunks: Sequence[Chunk[Cache]]) -> Sequence[Logits | Exception]:
         """Each chunk's logits, which are the caller's until the next call; or why there are none."""
 
     def close(self) -> None: ...

@@ -1,7 +1,8 @@
 """Decides which tokens each step computes. A step spends a budget of rows on the tokens that lack KV."""
 
+from budwood.backends.interface import Chunk
 from budwood.engine.admission import Admission
-from budwood.engine.runner import Chunk, Runner
+from budwood.engine.runner import Cache, Runner
 from budwood.engine.sequences import MAX_RUNNING, Sequence
 
 
@@ -11,7 +12,7 @@ class Scheduler(Admission):
         self._max_rows = runner.max_rows
         self._step = 0
 
-    def schedule(self) -> dict[Sequence, Chunk]:
+    def schedule(self) -> dict[Sequence, Chunk[Cache]]:
         """First a row for each decoding sequence, then prompts, then guesses."""
         self._step += 1
         self.make_room()
@@ -70,7 +71,7 @@ def _catch_up(sequence: Sequence) -> None:
     sequence.cached_tokens += sequence.computed_tokens - before
 
 
-def _chunk(sequence: Sequence, count: int, most_guesses: int) -> Chunk:
+def _chunk(sequence: Sequence, count: int, most_guesses: int) -> Chunk[Cache]:
     """The next `count` pending tokens, and the draft if they are the last."""
     assert sequence.cache
     start = sequence.computed_tokens
@@ -79,4 +80,4 @@ def _chunk(sequence: Sequence, count: int, most_guesses: int) -> Chunk:
     if guesses and sequence.cache.reserve(start + count + len(guesses)):
         tokens += guesses
     scored_rows = max(0, start + len(tokens) - sequence.first_unscored)
-    return Chunk(sequence.cache, tokens, scored_rows, sequence.needs_only_top_scores)
+    return Chunk(sequence.cache, tokens, start, scored_rows, sequence.needs_only_top_scores)

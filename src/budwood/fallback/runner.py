@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from budwood.backends.interface import Logits
-from budwood.engine.runner import Adapter, Chunk, PageUse
+from budwood.backends.interface import Chunk, Logits
+from budwood.engine.runner import Adapter, Cache, PageUse
 from budwood.fallback.model import TorchAdapter
 
 NO_ROWS = Logits(np.zeros((0, 0), np.float32))
@@ -94,7 +94,7 @@ class TorchRunner:
     def page_use(self) -> PageUse:
         return PageUse()  # it has no pages
 
-    def forward(self, chunks: Sequence[Chunk]) -> list[Logits | Exception]:
+    def forward(self, chunks: Sequence[Chunk[Cache]]) -> list[Logits | Exception]:
         results: list[Logits | Exception] = []
         for chunk in chunks:
             assert isinstance(chunk.cache, TorchCache)

@@ -15,7 +15,7 @@ from budwood.errors import LoadError, UnsupportedError, needs_extra
 from budwood.machine import available_memory
 
 if TYPE_CHECKING:
-    from budwood.backends.cuda.card import Card
+    from budwood.backends.cuda.gpu import Gpu
 
 log = logging.getLogger("budwood")
 
@@ -41,7 +41,7 @@ def _gpu_is_present() -> bool:
     return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
 
 
-def find_gpu(device: str) -> "Card | None":
+def find_gpu(device: str) -> "Gpu | None":
     """None stands for the CPU."""
     if device not in DEVICES:
         raise LoadError(f"There is no device {device!r}. Choose from {', '.join(DEVICES)}.")
@@ -49,17 +49,17 @@ def find_gpu(device: str) -> "Card | None":
         return None
     try:
         with needs_extra("cuda", "Running on a GPU"):
-            from budwood.backends.cuda.card import OLDEST, Card
-        if not (card := Card.find()):
+            from budwood.backends.cuda.gpu import OLDEST, Gpu
+        if not (gpu := Gpu.find()):
             raise LoadError("PyTorch sees no GPU. It needs NVIDIA's driver, and must be a build for CUDA.")
-        if card.capability < OLDEST:
-            raise LoadError(f"{card.name} is too old: the GPU kernels need compute capability 7.5.")
+        if gpu.capability < OLDEST:
+            raise LoadError(f"{gpu.name} is too old: the GPU kernels need compute capability 7.5.")
     except LoadError as error:
         if device == "cuda":
             raise
         log.warning("There is a GPU, but the model runs on the CPU. %s", error)
         return None
-    return card
+    return gpu
 
 
 def on_cpu(checkpoint: Checkpoint, quantize: str, threads: int) -> Placement:
@@ -68,19 +68,19 @@ def on_cpu(checkpoint: Checkpoint, quantize: str, threads: int) -> Placement:
     return Placement(weights, CPU_ROWS, kv_tokens, lambda: available_memory() - weights.nbytes)
 
 
-def on_gpu(checkpoint: Checkpoint, quantize: str, card: "Card") -> Placement:
+def on_gpu(checkpoint: Checkpoint, quantize: str, gpu: "Gpu") -> Placement:
     from budwood.backends.cuda.backend import CudaBackend
     from budwood.backends.cuda.selfcheck import check_against_pytorch
 
-    dtype, free = checkpoint.kind(HEAD, "none"), card.free_memory()
+    dtype, free = checkpoint.kind(HEAD, "none"), gpu.free_memory()
     if dtype == "bfloat16" or (dtype == "float32" and quantize != "none"):
-        dtype = "bfloat16" if card.is_modern else "float16"
+        dtype = "bfloat16" if gpu.is_modern else "float16"
     widest, least = 4 if dtype == "float32" else 2, checkpoint.stored_kind or "nf4"
-    if free < checkpoint.size(least if quantize == "auto" else quantize, widest) < free + card.others_memory():
+    if free < checkpoint.size(least if quantize == "auto" else quantize, widest) < free + gpu.others_memory():
         raise UnsupportedError("more weights than one card holds")
-    backend = CudaBackend(card, dtype)
+    backend = CudaBackend(gpu, dtype)
     weights = Weights(checkpoint, checkpoint.choose(quantize, "none", free, widest), backend)
-    if card.is_real:
+    if gpu.is_real:
         log.info("Checking the GPU kernels against PyTorch. On the first start they are compiled too.")
         check_against_pytorch(backend, partial(forward, weights, depth=1))
-    return Placement(weights, GPU_ROWS, MAX_RUNNING * checkpoint.architecture.context, card.free_memory)
+    return Placement(weights, GPU_ROWS, MAX_RUNNING * checkpoint.architecture.context, gpu.free_memory)

@@ -24,7 +24,7 @@ from budwood.recipes.recipe import Recipe
 from budwood.text.language import Language
 
 if TYPE_CHECKING:
-    from budwood.backends.cuda.card import Card
+    from budwood.backends.cuda.gpu import Gpu
 
 log = logging.getLogger("budwood")
 
@@ -32,7 +32,7 @@ DEFAULT_KV_SHARE = 0.5  # of the free memory, at most
 
 
 class Hardware(NamedTuple):
-    gpu: "Card | None"
+    gpu: "Gpu | None"
     threads: int
     kv_bytes: int | None  # as the user asked
 

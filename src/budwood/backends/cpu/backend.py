@@ -10,7 +10,7 @@ from budwood.backends.cpu.layout import dense_panels, pad_rows, quantized_panels
 from budwood.backends.cpu.pool import Pool
 from budwood.backends.cpu.recorder import Buffer, Recorder
 from budwood.backends.cpu.tables import Table
-from budwood.backends.interface import Operations, Patch, Segment, Tensor
+from budwood.backends.interface import Operations, PagedChunk, Patch, Tensor
 from budwood.backends.rows import scored_sources
 from budwood.checkpoints.quantize import Quantized
 from budwood.errors import EngineError
@@ -41,15 +41,15 @@ class CpuProgram:
     def prepare(self, patch: Patch) -> Table:
         return self._base.patched(patch, self._first_slots)
 
-    def run(self, inputs: np.ndarray, segments: Sequence[Segment]) -> list[np.ndarray]:
+    def run(self, inputs: np.ndarray, chunks: Sequence[PagedChunk]) -> list[np.ndarray]:
         plan = self.plan
         plan.input.values[: len(inputs), : plan.input.width] = inputs
-        tables = [cast(Table, segment.adapter or self._base) for segment in segments]
-        plan.all_rows.describe([segment.rows for segment in segments], tables)
-        plan.scored_rows.describe([segment.scored for segment in segments], tables)
-        sources = scored_sources(segments)
+        tables = [cast(Table, chunk.cache.patched or self._base) for chunk in chunks]
+        plan.all_rows.describe([chunk.row_count for chunk in chunks], tables)
+        plan.scored_rows.describe([chunk.scored_rows for chunk in chunks], tables)
+        sources = scored_sources(chunks)
         plan.scored_rows.sources[: len(sources)] = sources
-        plan.sequences.describe(segments, plan.heads, self._threads)
+        plan.sequences.describe(chunks, plan.heads, self._threads)
         self._pool.run()
         if self._pool.closed:
             raise EngineError("The model is closed.")

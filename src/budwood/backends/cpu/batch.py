@@ -11,7 +11,7 @@ from budwood.backends.cpu.constants import BLOCK_QUERIES, SPAN_TOKENS, partial_b
 from budwood.backends.cpu.layout import aligned
 from budwood.backends.cpu.records import Address, QueryBlock, RowFields, SequenceFields, Split, Stretch, dtype_of
 from budwood.backends.cpu.tables import Table
-from budwood.backends.interface import Segment
+from budwood.backends.interface import PagedChunk
 from budwood.backends.rows import row_places
 
 SHRINK_ROWS = 8  # that share one pass over an adapter's `down`
@@ -46,7 +46,7 @@ class Record:
 
 
 class _Share(NamedTuple):
-    """One segment's rows. It does not hold their Table, which must be free to go once its adapter is removed."""
+    """One chunk's rows. It does not hold their Table, which must be free to go once its adapter is removed."""
 
     row_count: int
     table: Address
@@ -75,7 +75,7 @@ class Rows(Record):
         self.count = 0
 
     def describe(self, row_counts: Sequence[int], tables: Sequence[Table]) -> None:
-        """Both have an entry for each segment."""
+        """Both have an entry for each chunk."""
         pairs = zip(row_counts, tables, strict=True)
         shares = [_Share(count, table.address, table.rank_vectors) for count, table in pairs if count]
         if shares == self._shares:  # the usual case while decoding
@@ -121,23 +121,23 @@ class Sequences(Record):
         self._partials = np.zeros(0, np.uint8)  # of the split blocks, end to end
         super().__init__(SequenceFields, positions=self._positions, row_pages=self._row_pages, blocks=self._blocks)
 
-    def describe(self, segments: Sequence[Segment], heads: Heads, threads: int) -> None:
+    def describe(self, chunks: Sequence[PagedChunk], heads: Heads, threads: int) -> None:
         block_rows = max(1, BLOCK_QUERIES // heads.group_heads)
         pages: list[int] = []
         blocks: list[QueryBlock] = []
-        segment_row = 0
-        for segment in segments:
-            for offset in range(0, segment.rows, block_rows):
+        chunk_row = 0
+        for chunk in chunks:
+            for offset in range(0, chunk.row_count, block_rows):
                 block = QueryBlock(
-                    first_row=segment_row + offset,
-                    row_count=min(block_rows, segment.rows - offset),
-                    position=segment.start + offset,
+                    first_row=chunk_row + offset,
+                    row_count=min(block_rows, chunk.row_count - offset),
+                    position=chunk.first_position + offset,
                     page_list=len(pages),
                 )
                 blocks.append(block)
-            segment_row += segment.rows
-            pages += segment.pages
-        positions, row_pages = row_places(segments)
+            chunk_row += chunk.row_count
+            pages += chunk.cache.pages
+        positions, row_pages = row_places(chunks)
         self._positions[: len(positions)] = positions
         self._row_pages[: len(row_pages)] = row_pages
         self._blocks[: len(blocks)] = blocks

@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import llvmlite
@@ -40,7 +41,7 @@ def compile_apart(isa: Isa) -> bytes:
 @cache
 def _library(isa: Isa) -> binding.ExecutionEngine:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    key = disk.digest(isa, llvmlite.__version__, sys.platform, GROUP, interface.PAGE_TOKENS, sources)
+    key = disk.digest(isa, llvmlite.__version__, version("numba"), sys.platform, GROUP, interface.PAGE_TOKENS, sources)
     code = disk.blob("kernels", key, lambda: compile_apart(isa))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(isa))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))

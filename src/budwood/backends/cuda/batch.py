@@ -11,8 +11,8 @@ import triton.language as tl
 from triton import next_power_of_2
 
 from budwood.backends.cuda import records
-from budwood.backends.cuda.card import Card
-from budwood.backends.interface import Segment
+from budwood.backends.cuda.gpu import Gpu
+from budwood.backends.interface import PagedChunk
 from budwood.backends.rows import row_places, scored_sources
 
 TILE: int = records.TILE.value
@@ -34,15 +34,15 @@ class Shape(NamedTuple):
 
 
 class Batch:
-    def __init__(self, card: Card, max_rows: int, prompt_queries: int) -> None:
-        self._card = card
+    def __init__(self, gpu: Gpu, max_rows: int, prompt_queries: int) -> None:
+        self._gpu = gpu
         self._max_rows = max_rows
         self._prompt_queries = prompt_queries
         self._lines = np.zeros((max_rows, records.LINE_FIELDS.value), np.int64)  # the host's copy of the table
-        self._all_rows = card.zeros(*self._lines.shape, dtype=torch.int64)
+        self._all_rows = gpu.zeros(*self._lines.shape, dtype=torch.int64)
         self._scored_rows = self._all_rows[:, ROW_FIELDS:]
         self.group_heads = 1  # query heads that share a KV head
-        self._shrunk = card.zeros(0)  # float32 [splits, rows, parts, ranks]
+        self._shrunk = gpu.zeros(0)  # float32 [splits, rows, parts, ranks]
         self._in_use: tuple[torch.Tensor, ...] = ()  # what the table points to
 
     def table(self, is_scored: bool) -> torch.Tensor:
@@ -56,23 +56,23 @@ class Batch:
     def make_room(self, rank: int) -> None:
         """Safe to call during a step, which keeps the memory that it started with."""
         if rank > self._shrunk.shape[-1]:
-            self._shrunk = self._card.zeros(MAX_INPUT_SPLITS, self._max_rows, MAX_PARTS, rank)
+            self._shrunk = self._gpu.zeros(MAX_INPUT_SPLITS, self._max_rows, MAX_PARTS, rank)
 
-    def describe(self, segments: Sequence[Segment], tables: Sequence[int], rows: int) -> int:
+    def describe(self, chunks: Sequence[PagedChunk], tables: Sequence[int], rows: int) -> int:
         """Gives the number of query blocks. `tables` are addresses, and lines past the batch's `rows` are not read."""
         shrunk = self._shrunk  # read once, since `make_room` may replace it
         lines = self._lines[:rows]
         lines[:] = 0
         scored_lines = lines[:, ROW_FIELDS:]
-        _describe_rows(lines, [segment.rows for segment in segments], tables, shrunk)
-        _describe_rows(scored_lines, [segment.scored for segment in segments], tables, shrunk)
-        _write(scored_lines, records.SOURCE, scored_sources(segments))
-        positions, row_pages = row_places(segments)
+        _describe_rows(lines, [chunk.row_count for chunk in chunks], tables, shrunk)
+        _describe_rows(scored_lines, [chunk.scored_rows for chunk in chunks], tables, shrunk)
+        _write(scored_lines, records.SOURCE, scored_sources(chunks))
+        positions, row_pages = row_places(chunks)
         _write(lines, records.POSITION, positions)
         _write(lines, records.PAGE, row_pages)
-        page_lists = self._card.upload(np.array([page for segment in segments for page in segment.pages], np.int64))
+        page_lists = self._gpu.upload(np.array([page for chunk in chunks for page in chunk.cache.pages], np.int64))
         block_rows = self.queries_a_block(rows) // self.group_heads
-        block_count = _describe_query_blocks(lines, segments, page_lists, block_rows)
+        block_count = _describe_query_blocks(lines, chunks, page_lists, block_rows)
         self._all_rows[:rows].copy_(torch.from_numpy(lines))
         self._in_use = (shrunk, page_lists)
         return block_count
@@ -83,7 +83,7 @@ def _write(lines: np.ndarray, column: tl.constexpr, values: Sequence[int]) -> No
 
 
 def _describe_rows(lines: np.ndarray, row_counts: list[int], tables: Sequence[int], shrunk: torch.Tensor) -> None:
-    """`row_counts` and `tables` have an entry for each segment."""
+    """`row_counts` and `tables` have an entry for each chunk."""
     block_first_rows: list[int] = []
     block_row_counts: list[int] = []
     end_row = 0
@@ -104,22 +104,22 @@ def _describe_rows(lines: np.ndarray, row_counts: list[int], tables: Sequence[in
 
 
 def _describe_query_blocks(
-    lines: np.ndarray, segments: Sequence[Segment], page_lists: torch.Tensor, block_rows: int
+    lines: np.ndarray, chunks: Sequence[PagedChunk], page_lists: torch.Tensor, block_rows: int
 ) -> int:
-    """Gives their number. `page_lists` has the segments' pages end to end."""
+    """Gives their number. `page_lists` has the chunks' pages end to end."""
     first_rows: list[int] = []
     row_counts: list[int] = []
     addresses: list[int] = []
     page_list_address = page_lists.data_ptr()
     entry_bytes = page_lists.element_size()
-    segment_row = 0
-    for segment in segments:
-        for offset in range(0, segment.rows, block_rows):
-            first_rows.append(segment_row + offset)
-            row_counts.append(min(block_rows, segment.rows - offset))
+    chunk_row = 0
+    for chunk in chunks:
+        for offset in range(0, chunk.row_count, block_rows):
+            first_rows.append(chunk_row + offset)
+            row_counts.append(min(block_rows, chunk.row_count - offset))
             addresses.append(page_list_address)
-        segment_row += segment.rows
-        page_list_address += len(segment.pages) * entry_bytes
+        chunk_row += chunk.row_count
+        page_list_address += len(chunk.cache.pages) * entry_bytes
     _write(lines, records.QUERY_FIRST_ROW, first_rows)
     _write(lines, records.QUERY_ROW_COUNT, row_counts)
     _write(lines, records.QUERY_PAGES, addresses)

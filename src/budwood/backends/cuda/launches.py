@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 
 from budwood.backends.cuda import adapter_kernels, attention_kernels, matmul_kernels, row_kernels
 from budwood.backends.cuda.batch import MAX_INPUT_SPLITS, MAX_PARTS, TILE, Batch, Shape
-from budwood.backends.cuda.layout import CardMatrix
+from budwood.backends.cuda.layout import GpuMatrix
 from budwood.backends.interface import Attention
 from budwood.checkpoints.quantize import GROUP
 
@@ -112,7 +112,7 @@ def norm(
 
 
 def multiply(
-    shape: Shape, *, space: Workspace, is_scored: bool, x: torch.Tensor, matrix: CardMatrix, out: torch.Tensor
+    shape: Shape, *, space: Workspace, is_scored: bool, x: torch.Tensor, matrix: GpuMatrix, out: torch.Tensor
 ) -> None:
     """The base's W x."""
     row_count = shape.row_count(is_scored)
@@ -124,7 +124,7 @@ def multiply(
         _multiply_dequantised(x[:row_count], matrix, out[:row_count], room=space.dequantised)
 
 
-def _multiply_codes(x: torch.Tensor, matrix: CardMatrix, out: torch.Tensor, row_count: int) -> None:
+def _multiply_codes(x: torch.Tensor, matrix: GpuMatrix, out: torch.Tensor, row_count: int) -> None:
     tile = next((small for small in (ONE_ROW_TILE, FEW_ROWS_TILE) if row_count <= small.rows), MANY_ROWS_TILE)
     grid = (cdiv(matrix.outputs, tile.columns), cdiv(row_count, tile.rows))
     matmul_kernels.matmul[grid](
@@ -144,7 +144,7 @@ def _multiply_codes(x: torch.Tensor, matrix: CardMatrix, out: torch.Tensor, row_
     )
 
 
-def _multiply_dequantised(x: torch.Tensor, matrix: CardMatrix, out: torch.Tensor, room: torch.Tensor) -> None:
+def _multiply_dequantised(x: torch.Tensor, matrix: GpuMatrix, out: torch.Tensor, room: torch.Tensor) -> None:
     """As many outputs at a time as `room` holds."""
     slice_outputs = min(matrix.outputs, len(room) // matrix.inputs)
     for first_output in range(0, matrix.outputs, slice_outputs):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from triton import cdiv
 
-from budwood.backends.cuda.card import Card
+from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.interface import Matrix
 from budwood.checkpoints.quantize import GROUP, LEVELS, Quantized
 
@@ -23,7 +23,7 @@ def pack(weights: np.ndarray | Quantized) -> np.ndarray:
     return np.concatenate([codes, weights.scales.view(np.uint8)], axis=1).reshape(-1)
 
 
-class CardMatrix(NamedTuple):
+class GpuMatrix(NamedTuple):
     inputs: int
     values: torch.Tensor  # [outputs, ...]: floats, int8 codes, or pairs of 4-bit codes
     scales: torch.Tensor | None = None  # float16 [outputs, groups], if quantised
@@ -33,7 +33,7 @@ class CardMatrix(NamedTuple):
     def outputs(self) -> int:
         return len(self.values)
 
-    def rows(self, outputs: slice) -> "CardMatrix":
+    def rows(self, outputs: slice) -> "GpuMatrix":
         scales = None if self.scales is None else self.scales[outputs]
         return self._replace(values=self.values[outputs], scales=scales)
 
@@ -50,16 +50,16 @@ class CardMatrix(NamedTuple):
         return groups.flatten(start_dim=1)[:, : self.inputs].to(dtype).contiguous()
 
 
-def upload_matrix(card: Card, parts: list[Matrix], inputs: int, dtype: torch.dtype) -> CardMatrix:
+def upload_matrix(gpu: Gpu, parts: list[Matrix], inputs: int, dtype: torch.dtype) -> GpuMatrix:
     """The parts, which are of one kind, one under another."""
     kind = parts[0].kind
-    packed = torch.cat([card.upload(part.packed).reshape(part.outputs, -1) for part in parts])  # uint8 [outputs, ...]
+    packed = torch.cat([gpu.upload(part.packed).reshape(part.outputs, -1) for part in parts])  # uint8 [outputs, ...]
     if "float" in kind:
-        return CardMatrix(inputs, values=packed.view(getattr(torch, kind)).to(dtype))
+        return GpuMatrix(inputs, values=packed.view(getattr(torch, kind)).to(dtype))
     scale_bytes = cdiv(inputs, GROUP) * torch.float16.itemsize
     code_bytes = packed.shape[1] - scale_bytes
     codes = packed[:, :code_bytes].contiguous()
     scales = packed[:, code_bytes:].contiguous().view(torch.float16)
     if kind == "int8":
-        return CardMatrix(inputs, values=codes.view(torch.int8), scales=scales)
-    return CardMatrix(inputs, values=codes, scales=scales, levels=card.upload(LEVELS[kind]))
+        return GpuMatrix(inputs, values=codes.view(torch.int8), scales=scales)
+    return GpuMatrix(inputs, values=codes, scales=scales, levels=gpu.upload(LEVELS[kind]))

@@ -1,4 +1,4 @@
-"""The base's matmul over 4-bit and 8-bit codes. `codes`, `scales` and `levels` are those of a `layout.CardMatrix`."""
+"""The base's matmul over 4-bit and 8-bit codes. `codes`, `scales` and `levels` are those of a `layout.GpuMatrix`."""
 
 import triton
 import triton.language as tl

@@ -13,7 +13,7 @@ from triton import cdiv
 
 from budwood.backends.cuda import launches
 from budwood.backends.cuda.batch import Batch, Shape
-from budwood.backends.cuda.card import Card
+from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.cuda.layout import upload_matrix
 from budwood.backends.interface import PAGE_TOKENS, Attention, Linear, Norm
 from budwood.backends.sites import Sites
@@ -37,19 +37,19 @@ class Buffer:
 class Recorder:
     """A step holds tensors and never a Buffer, whose memory is used again once the decoder has dropped it."""
 
-    def __init__(self, card: Card, dtype: torch.dtype, max_rows: int) -> None:
-        self.card = card
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, max_rows: int) -> None:
+        self.gpu = gpu
         self.dtype = dtype
         self.max_rows = max_rows
-        uses_tensor_cores = card.is_modern and dtype != torch.float32
+        uses_tensor_cores = gpu.is_modern and dtype != torch.float32
         tuning = launches.WITH_TENSOR_CORES if uses_tensor_cores else launches.WITHOUT_TENSOR_CORES
-        self.batch = Batch(card, max_rows, prompt_queries=tuning.prompt_queries)
+        self.batch = Batch(gpu, max_rows, prompt_queries=tuning.prompt_queries)
         self.space = launches.Workspace(
             batch=self.batch,
             tuning=tuning,
-            busy_programs=PROGRAMS_A_PROCESSOR * card.processors,
-            dequantised=card.zeros(0, dtype=dtype),
-            pages=card.zeros(0, 0, dtype=dtype),
+            busy_programs=PROGRAMS_A_PROCESSOR * gpu.processors,
+            dequantised=gpu.zeros(0, dtype=dtype),
+            pages=gpu.zeros(0, 0, dtype=dtype),
         )
         self.steps: list[Callable[[Shape], None]] = []
         self.sites = Sites()
@@ -58,7 +58,7 @@ class Recorder:
     def _buffer(self, width: int, *, is_scored: bool, dtype: torch.dtype | None = None) -> Buffer:
         dtype = dtype or self.dtype
         spare = self._spare[width, dtype]
-        values = spare.pop() if spare else self.card.zeros(self.max_rows, width, dtype=dtype)
+        values = spare.pop() if spare else self.gpu.zeros(self.max_rows, width, dtype=dtype)
         buffer = Buffer(values, is_scored)
         weakref.finalize(buffer, spare.append, values)
         return buffer
@@ -117,7 +117,7 @@ class Recorder:
         """Neighbouring parts of one kind share a step."""
         first_column = 0
         for _, parts in groupby(linear.parts, attrgetter("kind")):
-            matrix = upload_matrix(self.card, list(parts), linear.inputs, self.dtype)
+            matrix = upload_matrix(self.gpu, list(parts), linear.inputs, self.dtype)
             end_column = first_column + matrix.outputs
             out = products.values[:, first_column:end_column]
             self.steps.append(
@@ -125,7 +125,7 @@ class Recorder:
             )
             needed_weights = min(DEQUANTISED_WEIGHTS, linear.inputs * end_column)
             if matrix.scales is not None and needed_weights > len(self.space.dequantised):
-                self.space.dequantised = self.card.zeros(needed_weights, dtype=self.dtype)
+                self.space.dequantised = self.gpu.zeros(needed_weights, dtype=self.dtype)
             first_column = end_column
 
     def attention(self, qkv: Buffer, attention: Attention) -> Buffer:
@@ -145,7 +145,7 @@ class Recorder:
             layer_offset=layer_offset,
             qkv=qkv.values,
             queries=queries.values,
-            frequencies=self.card.upload(attention.rotary.frequencies) if attention.rotary else None,
+            frequencies=self.gpu.upload(attention.rotary.frequencies) if attention.rotary else None,
             query_norm_slot=self.sites.add(attention.query_norm),
             key_norm_slot=self.sites.add(attention.key_norm),
         )

@@ -6,7 +6,7 @@ A constant here is the number of a column. Kernels call the batch's table `rows`
 import triton
 import triton.language as tl
 
-from budwood.backends.cuda.card import INTERPRETED
+from budwood.backends.cuda.gpu import INTERPRETED
 
 # An adapter's table is [slots, SLOT_FIELDS]. All but the rank are addresses, or 0 for none.
 DOWN = tl.constexpr(0)  # [rank, inputs]

@@ -12,7 +12,18 @@ from torch.nn import functional
 
 from budwood.backends.cuda.backend import CudaBackend
 from budwood.backends.cuda.layout import upload_matrix
-from budwood.backends.interface import Attention, Linear, Norm, Operations, PartPatch, Patch, Rotary, Segment, Tensor
+from budwood.backends.interface import (
+    Attention,
+    Chunk,
+    Linear,
+    Norm,
+    Operations,
+    PartPatch,
+    Patch,
+    Places,
+    Rotary,
+    Tensor,
+)
 from budwood.backends.sites import Sites
 from budwood.errors import LoadError
 
@@ -61,28 +72,28 @@ class _Plain:
     """Operations on one whole sequence, with every row scored. Each compares its result with the next of `actual`."""
 
     def __init__(self, backend: CudaBackend, inputs: np.ndarray, patch: Patch, actual: Iterator[np.ndarray]) -> None:
-        self._card = backend.card
+        self._gpu = backend.gpu
         self._dtype = backend.dtype
         self._inputs = inputs
         self._patch = patch
-        self._actual = map(self._card.upload, actual)
+        self._actual = map(self._gpu.upload, actual)
 
     def _compare(self, what: str, expected: torch.Tensor) -> torch.Tensor:
         actual = next(self._actual)
         for ours, theirs in zip(actual.split(CHUNK_ROWS), expected.split(CHUNK_ROWS), strict=True):
             if not (ours - theirs).norm() <= TOLERANCE * theirs.norm():  # so that NaN fails
                 raise LoadError(
-                    f"On {self._card.name}, the kernel for {what} disagrees with PyTorch, so budwood will not use the"
+                    f"On {self._gpu.name}, the kernel for {what} disagrees with PyTorch, so budwood will not use the"
                     " GPU. Run with --device cpu."
                 )
         return actual
 
     def _floats(self, array: np.ndarray | None) -> torch.Tensor | float:
-        return 0 if array is None else self._card.upload(array.astype(np.float32))
+        return 0 if array is None else self._gpu.upload(array.astype(np.float32))
 
     def inputs(self, width: int) -> torch.Tensor:
         next(self._actual)
-        return self._card.upload(self._inputs)
+        return self._gpu.upload(self._inputs)
 
     def scored(self, x: torch.Tensor) -> torch.Tensor:
         next(self._actual)
@@ -101,7 +112,7 @@ class _Plain:
         return self._compare(norm.name, self._normed(x, norm))
 
     def _part(self, x: torch.Tensor, linear: Linear, index: int) -> torch.Tensor:
-        matrix = upload_matrix(self._card, [linear.parts[index]], linear.inputs, self._dtype)
+        matrix = upload_matrix(self._gpu, [linear.parts[index]], linear.inputs, self._dtype)
         slices = (slice(start, start + SLICE_OUTPUTS) for start in range(0, matrix.outputs, SLICE_OUTPUTS))
         result = torch.cat([x @ matrix.rows(outputs).dense(torch.float32).T for outputs in slices], dim=1)
         changes = self._patch.get(linear.name)
@@ -185,10 +196,11 @@ def check_against_pytorch(backend: CudaBackend, forward: Callable[[Operations], 
         inputs = _normal(random, 2, sum(CHUNK_ROWS), program.plan.input.width, spread=0.02)  # like embeddings
         start = 0
         for rows in CHUNK_ROWS:
-            segments = [
-                Segment(start=start, rows=rows, scored=rows, pages=pages, adapter=table) for pages, table in sequences
+            chunks = [
+                Chunk(Places(pages, table), tokens=range(rows), first_position=start, scored_rows=rows)
+                for pages, table in sequences
             ]
-            outputs = program.run(np.concatenate(inputs[:, start : start + rows]), segments)
+            outputs = program.run(np.concatenate(inputs[:, start : start + rows]), chunks)
             results.append([output[:].reshape(2, rows, -1) for output in outputs])
             start += rows
     finally:

@@ -8,7 +8,7 @@ from triton import cdiv
 
 from budwood.backends.cuda import records
 from budwood.backends.cuda.batch import TILE
-from budwood.backends.cuda.card import Card
+from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.cuda.layout import upload_matrix
 from budwood.backends.interface import Linear, Norm, PartPatch, Patch
 from budwood.backends.sites import Site, Sites
@@ -16,11 +16,11 @@ from budwood.backends.sites import Site, Sites
 
 class Table:
     def __init__(
-        self, card: Card, dtype: torch.dtype, sites: Sites, slots: np.ndarray,
+        self, gpu: Gpu, dtype: torch.dtype, sites: Sites, slots: np.ndarray,
         changes: Mapping[Site, list[PartPatch] | Norm],
     ) -> None:  # fmt: skip
         """A copy of `slots`, which is int64 [slots, SLOT_FIELDS], with `changes` made to it."""
-        self._card = card
+        self._gpu = gpu
         self._dtype = dtype
         self._sites = sites
         self._slots = slots.copy()
@@ -34,22 +34,22 @@ class Table:
                 for slot, part in enumerate(change, sites[site]):
                     self._set_part(slot, part, site.inputs)
         self._uploaded.clear()
-        self.address = self._keep(card.upload(self._slots))
+        self.address = self._keep(gpu.upload(self._slots))
         self.nbytes: int = sum(tensor.nbytes for tensor in self._tensors)
         self.rank = int(self._slots[:, records.RANK.value].max(initial=0))  # the highest, padded
 
     @classmethod
-    def of_base(cls, card: Card, dtype: torch.dtype, sites: Sites) -> "Table":
+    def of_base(cls, gpu: Gpu, dtype: torch.dtype, sites: Sites) -> "Table":
         """It holds the norms and biases. The base's matrices belong to the steps."""
         changes = {
             site: site if isinstance(site, Norm) else [PartPatch(bias=bias) for bias in site.biases] for site in sites
         }
         empty = np.zeros((sites.slot_count, records.SLOT_FIELDS.value), np.int64)
-        return cls(card, dtype, sites, slots=empty, changes=changes)
+        return cls(gpu, dtype, sites, slots=empty, changes=changes)
 
     def patched(self, patch: Patch) -> "Table":
         changes = {site: patch[site.name] for site in self._sites if site.name in patch}
-        return Table(self._card, self._dtype, self._sites, slots=self._slots, changes=changes)
+        return Table(self._gpu, self._dtype, self._sites, slots=self._slots, changes=changes)
 
     def _keep(self, tensor: torch.Tensor) -> int:
         self._tensors.append(tensor)
@@ -60,10 +60,10 @@ class Table:
         if id(array) not in self._uploaded:  # the parts of a fused module share their `down`
             values = (array.T if transposed else array).astype(np.float32)
             if values.ndim == 1:
-                tensor = self._card.upload(values)
+                tensor = self._gpu.upload(values)
             else:
                 missing_ranks = -len(values) % TILE
-                tensor = self._card.upload(np.pad(values, ((0, missing_ranks), (0, 0)))).to(self._dtype)
+                tensor = self._gpu.upload(np.pad(values, ((0, missing_ranks), (0, 0)))).to(self._dtype)
             self._uploaded[id(array)] = self._keep(tensor)
         return self._uploaded[id(array)]
 
@@ -82,5 +82,5 @@ class Table:
             fields[records.UP.value] = self._address(part.up, transposed=True)
             fields[records.RANK.value] = cdiv(rank, TILE) * TILE
         if part.matrix:
-            dense = upload_matrix(self._card, [part.matrix], inputs, self._dtype).dense(self._dtype)
+            dense = upload_matrix(self._gpu, [part.matrix], inputs, self._dtype).dense(self._dtype)
             fields[records.MATRIX.value] = self._keep(dense)

@@ -17,14 +17,14 @@ os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton's own default d
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     device: str
     capability: tuple[int, int]
     processors: int  # streaming multiprocessors
 
     @classmethod
-    def find(cls) -> "Card | None":
+    def find(cls) -> "Gpu | None":
         if INTERPRETED:
             return cls(name="Triton's interpreter", device="cpu", capability=OLDEST_MODERN, processors=2)
         if not torch.cuda.is_available():
