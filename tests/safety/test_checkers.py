@@ -21,7 +21,7 @@ NLI = "facebook/bart-large-mnli"
 
 
 def checker(name):
-    guards = Safety(name, (), budwood.load).guards((), download=True)
+    guards = Safety([name], (), budwood.load).guards((), download=True)
     return lambda text, prompt=None: guards[0].answer(guards[0].ask(Question(text, prompt)))
 
 

@@ -1,4 +1,4 @@
-"""AdapterChanges to saved checkpoints."""
+"""Changes to saved checkpoints."""
 
 import json
 

@@ -18,7 +18,7 @@ class EarlierWork:
 
 
 def read_earlier_work(output: Output, source: Path, ids: RowIds) -> EarlierWork:
-    """AdapterChanges nothing. A failed line holds no text, so its row, its adapter and the options may all have changed."""
+    """Changes nothing. A failed line holds no text, so its row, its adapter and the options may all have changed."""
     work = EarlierWork()
     journal = output.journal()
     rows = read_rows(source)
