@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,6 +33,12 @@ def test_saved_on_windows(tmp_path, name):
         ("version = 1\n[generation]\ntemprature = 1", "Did you mean 'temperature'"),
         ("version = 1\n[generation]\ntop_p = 7", "top_p must be a number from 0 to 1"),
         ("version = 1\n[reply]\nfields = {a = 'txt'}", "Did you mean 'text'"),
+        ("version = 1\n[reply]\nstrip = true", r"'reply.strip' belongs under \[output\]"),
+        ("version = 1\n[prompt]\nmax_tokens = '64'", "prompt.max_tokens must be a whole number"),
+        ("version = 1\n[prompt]\nraw = 1", "prompt.raw must be true or false"),
+        ("version = 1\n[prompt]\nmessages = {usr = 'q'}", "in prompt.messages, 'usr' is unknown. Did you mean 'user'"),
+        ("version = 1\n[limits]\nmax_tokens = 5", "in limits, .* Did you mean 'max_new_tokens'"),
+        ("version = 1\nsafety = [1]", "each value in safety must be a string"),
         ("version = 1\n[prompt", "line 2|end of document"),
     ],
 )
@@ -37,6 +46,11 @@ def test_faults_are_named(tmp_path, text, cause):
     (path := tmp_path / "r.toml").write_text(text)
     with pytest.raises(budwood.LoadError, match=cause):
         read_recipe(path)
+
+
+def test_a_model_with_no_recipe_starts_without_pydantic():
+    code = "import sys, budwood.cli.main, budwood.loading.load; sys.exit('pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_utf_16_is_named(tmp_path):

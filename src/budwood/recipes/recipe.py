@@ -1,75 +1,22 @@
-"""What a recipe declares, and how `budwood.toml` is read."""
+"""A recipe, and how its `budwood.toml` is found and read."""
 
 import json
-import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import jinja2.meta
-
 from budwood.checkpoints.quantize import read_quantization
 from budwood.errors import BudwoodError, LoadError, first_line, suggestion
 from budwood.options import Name
-from budwood.settings import BANS, POSITIVE, RULES, read_settings, read_value
+from budwood.recipes.tables import OutputRules, PromptRules, ReplyShape, TopLevel
+from budwood.settings import BANS, read_settings
 from budwood.text.files import read_text
-from budwood.text.templates import RECIPE
 
 VERSION = 1
 FILE_NAME = "budwood.toml"
 BUILT_IN = Path(__file__).parent / "builtin"
-REPLY_VALUES = ("text", "token_ids", "time", "prompt", "messages", "finish_reason")
-LIMITED = ("max_new_tokens", "num_return_sequences", "num_beams", "temperature", "top_k", "top_p", "max_time")
-SECTIONS: dict[str, dict[str, Any]] = {  # each key's type, or the values that it takes
-    "prompt": {
-        "raw": bool, "template": str, "system": str, "user": str, "string": str, "messages": dict, "max_tokens": int,
-        "max_total_tokens": int, "trim": ("refuse", "keep-end", "field"), "trim_field": str,
-        "other_values": ("refuse", "text"),
-    },
-    "output": {"include_prompt": bool, "strip": bool, "after": str, "extract": ("list", "object", "line", "rest"),
-               "when": str},
-    "reply": {"array": bool, "fields": dict, "debug": dict},
-}  # fmt: skip
-TOP_LEVEL = {"version": int, "quantize": str, "safety": list} | dict.fromkeys(
-    ("fields", "generation", "limits", "aliases", *SECTIONS), dict
-)
-
-
-@dataclass(frozen=True)
-class PromptRules:
-    raw: bool = False  # a string is raw text everywhere, also where it would become a chat message
-    template: str | None = None
-    system: str | None = None
-    user: str | None = None
-    string: str | None = None  # the field that a plain string fills
-    messages: Mapping[str, str] = field(default_factory=dict)  # role: the field that its message fills
-    max_tokens: int | None = None
-    max_total_tokens: int | None = None
-    trim: str = "refuse"
-    trim_field: str | None = None
-    other_values: str = "refuse"
-
-    @property
-    def formats_strings(self) -> bool:
-        return self.system is not None or self.user is not None or self.string is not None
-
-
-@dataclass(frozen=True)
-class OutputRules:
-    include_prompt: bool = False
-    strip: bool = False
-    after: str | None = None
-    extract: str | None = None
-    when: str | None = None  # the request's switch that turns extraction on
-
-
-@dataclass(frozen=True)
-class ReplyShape:
-    array: bool = False
-    fields: Mapping[str, str] = field(default_factory=lambda: {"generated_text": "text"})
-    debug: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -107,10 +54,12 @@ def built_in_names() -> list[str]:
 
 def find_recipe(name: Name) -> Path:
     """`name` is a built-in recipe or a file."""
-    if (known := str(name).lower()) in (names := built_in_names()):
-        return BUILT_IN / f"{known}.toml"
+    names = built_in_names()
+    lowered = str(name).lower()
+    if lowered in names:
+        return BUILT_IN / f"{lowered}.toml"
     if not Path(name).is_file():
-        raise LoadError(f"{name} is no file and no built-in recipe ({', '.join(names)}).{suggestion(known, names)}")
+        raise LoadError(f"{name} is no file and no built-in recipe ({', '.join(names)}).{suggestion(lowered, names)}")
     return Path(name)
 
 
@@ -120,102 +69,49 @@ def recipe_in(folder: Path) -> Recipe:
 
 
 def read_recipe(path: Path) -> Recipe:
+    origin = path.stem if path.parent == BUILT_IN else str(path)
     try:
-        return replace(
-            _parse(tomllib.loads(read_text(path))), origin=path.stem if path.parent == BUILT_IN else str(path)
-        )
+        return _parse(tomllib.loads(read_text(path)), origin)
     except (BudwoodError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise LoadError(f"In the recipe {path}: {first_line(error)}") from error
 
 
-def _one_of(what: str, value: Any, known: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in known:
-        hint = suggestion(str(value), known) or f" Known: {', '.join(known) or 'none'}."
-        raise LoadError(f"{what} {value!r:.60} is unknown.{hint}")
+def _parse(content: dict[str, Any], origin: str) -> Recipe:
+    from budwood.recipes import validation  # importing pydantic is slow, and a model with no recipe needs none
 
-
-def _check_table(table: Mapping[str, Any], kinds: Mapping[str, Any], prefix: str = "") -> None:
-    names = {str: "a string", int: "a whole number", bool: "true or false", dict: "a table", list: "a list"}
-    for key, value in table.items():
-        if key not in kinds and (
-            homes := [name for name, keys in {**SECTIONS, "generation": RULES}.items() if key in keys]
-        ):
-            raise LoadError(f"the key {prefix + key!r} belongs under [{homes[0]}].")
-        _one_of("the key", prefix + key, [prefix + name for name in kinds])
-        if isinstance(kinds[key], tuple):
-            _one_of(f"{prefix}{key} =", value, kinds[key])
-        elif type(value) is not kinds[key]:
-            raise LoadError(f"{prefix}{key} must be {names[kinds[key]]}.")
-
-
-def _parse(content: dict[str, Any]) -> Recipe:
-    if isinstance(version := content.get("version"), int) and version > VERSION:
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:  # before its keys, which this release may not know
         raise LoadError(f"version {version} needs a newer budwood. This one reads version {VERSION}.")
-    _check_table(content, TOP_LEVEL)
-    if version != VERSION:
+    top = validation.read_table(TopLevel, content)
+    if top.version != VERSION:
         raise LoadError(f"the first line must be `version = {VERSION}`.")
-    for name, kinds in SECTIONS.items():
-        _check_table(content.get(name, {}), kinds, f"{name}.")
-    prompt, output = PromptRules(**content.get("prompt", {})), OutputRules(**content.get("output", {}))
-    reply = ReplyShape(**content["reply"]) if "reply" in content else None
-    for value in (*reply.fields.values(), *reply.debug.values()) if reply else ():
-        _one_of("the reply value", value, REPLY_VALUES)
-    if (output.after or output.when) and not output.extract:
-        raise LoadError("output.after and output.when need output.extract.")
-    for name in content.get("limits", {}):
-        _one_of("the limit", name, LIMITED)
-    for name in content.get("aliases", {}).values():
-        _one_of("the setting", name, RULES)
-    if not all(isinstance(name, str) for name in content.get("safety", ())):
-        raise LoadError("safety must be a list of checkers' names.")
-    generation = content.get("generation", {})
-    if isinstance(generation.get("json_schema"), str):
-        try:
-            generation["json_schema"] = json.loads(generation["json_schema"])
-        except ValueError as error:
-            raise LoadError(f"generation.json_schema is not JSON: {error}.") from error
+    prompt = validation.read_table(PromptRules, top.prompt, "prompt.")
+    output = validation.read_table(OutputRules, top.output, "output.")
+    reply = None if top.reply is None else validation.read_table(ReplyShape, top.reply, "reply.")
+    validation.check_output(output)
+    validation.check_aliases(top.aliases)
+    fields = validation.read_fields(prompt, top.fields)
+    validation.check_trimming(prompt)
+    _decode_json_schema(content.get("generation", {}))  # so `source` is the same for a string and a table
     return Recipe(
         source=json.dumps(content, sort_keys=True, default=str),
-        quantize=read_quantization(content["quantize"]) if "quantize" in content else None,
-        safety=tuple(content.get("safety", ())),
-        fields=_check_prompt(prompt, content.get("fields", {})),
+        origin=origin,
+        quantize=None if top.quantize is None else read_quantization(top.quantize),
+        safety=tuple(top.safety),
+        fields=fields,
         prompt=prompt,
-        generation=read_settings(generation),
+        generation=read_settings(content.get("generation", {})),
         limits=read_settings(content.get("limits", {})),
-        aliases=content.get("aliases", {}),
+        aliases=top.aliases,
         output=output,
         reply=reply,
     )
 
 
-def _variables(key: str, source: str) -> list[str]:
-    """In the order of their first use."""
-    try:
-        names = jinja2.meta.find_undeclared_variables(RECIPE.parse(source)) - RECIPE.globals.keys()
-    except jinja2.TemplateError as error:
-        raise LoadError(f"prompt.{key} is not a valid template: {first_line(error)}") from error
-    in_tags = re.findall(r"\w+", " ".join(re.findall(r"\{[{%].*?[%}]\}", source, re.DOTALL)))
-    return sorted(names - {"bos_token", "eos_token"}, key=[*in_tags, *sorted(names)].index)
-
-
-def _check_prompt(prompt: PromptRules, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives the fields, which are the templates' variables."""
-    if prompt.template is not None and (prompt.system is not None or prompt.user is not None):
-        raise LoadError("give prompt.template, or prompt.system and prompt.user, but not both.")
-    sources = {key: source for key in ("template", "system", "user") if (source := getattr(prompt, key)) is not None}
-    fields = {name: defaults.get(name) for key, source in sources.items() for name in _variables(key, source)}
-    if prompt.raw and (sources.keys() - {"template"} or prompt.string):
-        raise LoadError("prompt.raw leaves strings as they are, so it goes with no prompt.string, system or user.")
-    for key in sources.keys() - {"system"}:
-        if not _variables(key, sources[key]):
-            raise LoadError(f"prompt.{key} uses no field. Write a field as {{{{ name }}}}.")
-    for role in prompt.messages:
-        _one_of("the role", role, ("system", "user"))
-    for name in (*defaults, *prompt.messages.values(), *{prompt.string, prompt.trim_field} - {None}):
-        _one_of("the field", name, fields)
-    if (prompt.trim == "field") != (prompt.trim_field is not None):
-        raise LoadError('prompt.trim = "field" and prompt.trim_field go together.')
-    for key in ("max_tokens", "max_total_tokens"):
-        if getattr(prompt, key) is not None:
-            read_value(f"prompt.{key}", getattr(prompt, key), POSITIVE)
-    return fields
+def _decode_json_schema(generation: dict[str, Any]) -> None:
+    """In place, if it was written as a string."""
+    if isinstance(generation.get("json_schema"), str):
+        try:
+            generation["json_schema"] = json.loads(generation["json_schema"])
+        except ValueError as error:
+            raise LoadError(f"generation.json_schema is not JSON: {error}.") from error
