@@ -1,4 +1,7 @@
-"""The cache folder. Each entry is a file of named arrays: written atomically, checked on opening, mapped."""
+"""The cache folder. Each entry is a file of named arrays: written atomically, checked on opening, mapped.
+
+A file holds the arrays, a JSON index of their places, the index's length, and a checksum of all that.
+"""
 
 import hashlib
 import json
@@ -15,9 +18,11 @@ import numpy as np
 from budwood.errors import LoadError
 
 KINDS = ("weights", "dora", "kernels", "descriptions", "digests")
-ALIGNMENT = 64
+ALIGNMENT = 64  # bytes: each array starts on a cache line
 CHECKED_BLOCK = 4096  # bytes summed into one word; the words are then hashed, so order counts
-TAIL = 8 + 32  # the index's length, then the checksum
+WORD_BYTES = 8
+LENGTH_BYTES = 8
+CHECKSUM_BYTES = 32
 
 Pieces = Iterable[tuple[str, np.ndarray | bytes]]  # consecutive pieces of one name are joined
 
@@ -35,12 +40,14 @@ def entry(kind: str, key: str, build: Callable[[], Pieces]) -> dict[str, np.ndar
     """The entry's contents as read-only bytes. A missing or damaged entry is built first."""
     assert kind in KINDS
     path = folder() / kind / key
-    if (found := _open(path)) is not None:
+    found = _open(path)
+    if found is not None:
         return found
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock")):
-            if (found := _open(path)) is None:  # another process may have built it meanwhile
+            found = _open(path)  # another process may have built it meanwhile
+            if found is None:
                 _write(path, build())
                 found = _open(path)
     except OSError as error:
@@ -80,9 +87,9 @@ def clear(kind: str) -> list[int]:
 
 
 def _checksum(data: np.ndarray) -> bytes:
-    whole = len(data) - len(data) % CHECKED_BLOCK
-    sums = data[:whole].view(np.uint64).reshape(-1, CHECKED_BLOCK // 8).sum(axis=1)
-    return hashlib.sha256(sums.tobytes() + data[whole:].tobytes()).digest()
+    blocks_end = len(data) - len(data) % CHECKED_BLOCK
+    sums = data[:blocks_end].view(np.uint64).reshape(-1, CHECKED_BLOCK // WORD_BYTES).sum(axis=1)
+    return hashlib.sha256(sums.tobytes() + data[blocks_end:].tobytes()).digest()
 
 
 def _map(path: Path) -> np.ndarray:
@@ -95,26 +102,29 @@ def _open(path: Path) -> dict[str, np.ndarray] | None:
         data = _map(path)
     except (OSError, ValueError):
         return None
-    if len(data) < TAIL or _checksum(data[:-32]) != data[-32:].tobytes():
+    checksum_start = len(data) - CHECKSUM_BYTES
+    length_start = checksum_start - LENGTH_BYTES
+    if length_start < 0 or _checksum(data[:checksum_start]) != data[checksum_start:].tobytes():
         return None
-    length = int.from_bytes(data[-TAIL:-32].tobytes(), "little")
-    index = json.loads(data[-TAIL - length : -TAIL].tobytes())
+    index_bytes = int.from_bytes(data[length_start:checksum_start].tobytes(), "little")
+    index = json.loads(data[length_start - index_bytes : length_start].tobytes())
     return {name: data[start:end] for name, (start, end) in index.items()}
 
 
 def _write(path: Path, pieces: Pieces) -> None:
     partial = path.with_suffix(".partial")  # one name, so a killed writer's leftovers are overwritten
-    index: dict[str, list[int]] = {}
+    starts: dict[str, int] = {}
+    index: dict[str, tuple[int, int]] = {}  # each array's start and end
     try:
         with partial.open("wb") as file:
             for name, piece in pieces:
-                if name not in index:
+                if name not in starts:
                     file.write(bytes(-file.tell() % ALIGNMENT))
-                    index[name] = [file.tell(), 0]
+                    starts[name] = file.tell()
                 file.write(piece if isinstance(piece, bytes) else np.ascontiguousarray(piece).view(np.uint8).data)
-                index[name][1] = file.tell()
+                index[name] = starts[name], file.tell()
             encoded = json.dumps(index).encode()
-            file.write(encoded + len(encoded).to_bytes(8, "little"))
+            file.write(encoded + len(encoded).to_bytes(LENGTH_BYTES, "little"))
             file.flush()
             file.write(_checksum(_map(partial)))
         partial.replace(path)

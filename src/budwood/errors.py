@@ -43,7 +43,8 @@ class UnsafeError(RequestError):
     def __init__(self, stage: str, verdicts: "list[Verdict]") -> None:
         reports = "; ".join(f"{verdict.name}: {verdict.report}" for verdict in verdicts if not verdict.safe)
         super().__init__(f"The {stage} did not pass the safety checks, so the text is withheld. {reports}.")
-        self.stage, self.verdicts = stage, verdicts
+        self.stage = stage
+        self.verdicts = verdicts
 
 
 class EngineError(BudwoodError):

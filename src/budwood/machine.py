@@ -12,6 +12,7 @@ import psutil
 from budwood.errors import BudwoodError
 
 CGROUP = Path("/sys/fs/cgroup")
+PREFIX_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def _limits(*names: str) -> list[int]:
@@ -25,8 +26,11 @@ def _limits(*names: str) -> list[int]:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    return min(cores, math.ceil(quota[0] / quota[1])) if quota else cores
+    limit = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    if not limit:
+        return cores
+    quota, period = limit
+    return min(cores, math.ceil(quota / period))
 
 
 def available_memory() -> int:
@@ -49,8 +53,9 @@ def parse_size(size: int | str) -> int:
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if not match:
         raise BudwoodError(f"{size!r} is not a size. Write it like 512MB or 4GB.")
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    number, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    return int(float(number) * base ** PREFIX_POWERS[prefix])
 
 
 def format_size(size: float) -> str:

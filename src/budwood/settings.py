@@ -11,11 +11,16 @@ from budwood.errors import RequestError, suggestion
 
 MAX_SEQUENCES = 128
 MAX_QUEUE = 512  # sequences that a server takes on, by default
-MAX_STRINGS, MAX_STRING_LENGTH = 1024, 1024  # of bans, stops and choices
+MAX_STRINGS = 1024  # in a list of bans, stops or choices
+MAX_STRING_LENGTH = 1024  # of each of those
+MAX_REGEX_LENGTH = 65536
+MAX_MAGNITUDE = 1e30  # of any number, so that it is finite in float32
 MAX_IDS = 65536  # in bad_words_ids or logit_bias
 BANS = ("bad_words", "bad_words_ids", "suppress_tokens")
 ADDITIVE = (*BANS, "stop", "stop_after")  # a request adds to these, and cannot lift them
 GRAMMARS = ("json_schema", "regex", "choice")
+YES_WORDS = ("true", "1", "yes", "on")
+NO_WORDS = ("false", "0", "no", "off")
 # transformers' settings that change the text and that we lack, each with the value at which it does nothing.
 UNSUPPORTED: dict[str, Any] = {
     "forced_bos_token_id": None, "forced_eos_token_id": None, "begin_suppress_tokens": [], "sequence_bias": [],
@@ -36,26 +41,37 @@ def _require(condition: bool) -> None:
         raise ValueError
 
 
-def _number(low: float = -math.inf, high: float = math.inf, whole: bool = False, above: bool = False) -> Rule:
+def _number(low: float, high: float = math.inf, *, whole: bool = False, above: bool = False) -> Rule:
+    """With `above`, `low` itself is left out."""
+
     def read(value: Any) -> float:
         _require(isinstance(value, numbers.Real | str) and not isinstance(value, bool))
         number = int(value) if whole else float(value)
-        _require((isinstance(value, str) or number == value or not whole) and low <= number <= high)
-        _require(abs(number) < 1e30 and not (above and number == low))
+        if whole and not isinstance(value, str):
+            _require(number == value)
+        _require(number > low if above else number >= low)
+        _require(number <= high and abs(number) < MAX_MAGNITUDE)
         return number
 
-    bounds = f" from {low} to {high}" if high < math.inf else f" {'above' if above else 'of at least'} {low}"
-    return Rule(f"a {'whole ' * whole}number{bounds * (low > -math.inf)}", read)
+    needs = "a whole number" if whole else "a number"
+    if high < math.inf:
+        needs += f" from {low} to {high}"
+    elif above:
+        needs += f" above {low}"
+    else:
+        needs += f" of at least {low}"
+    return Rule(needs, read)
 
 
-def _switch(value: Any) -> bool:
-    words = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
-    _require(isinstance(value, int | str) and str(value).strip().lower() in words)
-    return words[str(value).strip().lower()]
+def _switch(value: object) -> bool:
+    _require(isinstance(value, int | str))
+    word = str(value).strip().lower()
+    _require(word in YES_WORDS or word in NO_WORDS)
+    return word in YES_WORDS
 
 
-def _list(value: Any, most: int) -> list[Any]:
-    _require(isinstance(value, list | tuple) and len(value) <= most)
+def _list(value: Any, longest: int) -> list[Any]:
+    _require(isinstance(value, list | tuple) and len(value) <= longest)
     return list(value)
 
 
@@ -64,15 +80,17 @@ def _text(value: Any, longest: int) -> str:
     return value.encode().decode()  # refuses lone surrogates
 
 
-def _strings(value: Any) -> tuple[str, ...]:
-    return tuple(_text(s, MAX_STRING_LENGTH) for s in _list([value] if isinstance(value, str) else value, MAX_STRINGS))
+def _strings(value: object) -> tuple[str, ...]:
+    texts = [value] if isinstance(value, str) else _list(value, MAX_STRINGS)
+    return tuple(_text(text, MAX_STRING_LENGTH) for text in texts)
 
 
-def _ids(value: Any) -> tuple[int, ...]:
-    return tuple(map(COUNT.read, _list([value] if isinstance(value, int) else value, MAX_IDS)))
+def _ids(value: object) -> tuple[int, ...]:
+    ids = [value] if isinstance(value, int) else _list(value, MAX_IDS)
+    return tuple(map(COUNT.read, ids))
 
 
-def _id_lists(value: Any) -> tuple[tuple[int, ...], ...]:
+def _id_lists(value: object) -> tuple[tuple[int, ...], ...]:
     lists = [_list(ids, MAX_IDS) for ids in _list(value, MAX_IDS)]
     _require(all(lists) and sum(map(len, lists)) <= MAX_IDS)
     return tuple(map(_ids, lists))
@@ -89,14 +107,17 @@ def _schema(value: Any) -> dict[str, Any]:
     return value
 
 
-COUNT, POSITIVE = _number(0, whole=True), _number(1, whole=True)
-SHARE, SEQUENCES = _number(0, 1), _number(1, MAX_SEQUENCES, whole=True)
+COUNT = _number(0, whole=True)
+POSITIVE = _number(1, whole=True)
+SHARE = _number(0, 1)
+SECONDS = _number(0)
+SEQUENCES = _number(1, MAX_SEQUENCES, whole=True)
 SWITCH = Rule("true or false", _switch)
 TOKEN_IDS = Rule(f"at most {MAX_IDS} token ids", _ids)
 STRINGS = Rule(f"at most {MAX_STRINGS} strings of 1 to {MAX_STRING_LENGTH} characters", _strings)
 
 
-def _setting(default: Any, rule: Rule, meaning: str) -> Any:
+def _setting(default: object, rule: Rule, meaning: str) -> Any:
     return field(default=default, metadata={"rule": rule, "meaning": meaning})
 
 
@@ -106,7 +127,7 @@ class Settings:
     max_length: int | None = _setting(None, POSITIVE, "The same, counting the prompt. max_new_tokens wins over it.")
     min_new_tokens: int | None = _setting(None, COUNT, "No end token before this many new tokens.")
     min_length: int = _setting(0, COUNT, "The same, counting the prompt.")
-    max_time: float | None = _setting(None, _number(0), "Stop after this many seconds.")
+    max_time: float | None = _setting(None, SECONDS, "Stop after this many seconds.")
     do_sample: bool = _setting(False, SWITCH, "Sample, instead of taking the likeliest token.")
     temperature: float = _setting(1.0, _number(0), "0 is greedy. Above 0, it turns sampling on.")
     top_k: int = _setting(50, _number(-1, whole=True), "Sample from this many tokens. 0 is all.")
@@ -142,7 +163,9 @@ class Settings:
     truncate: int | None = _setting(None, POSITIVE, "Keep this many of the prompt's last tokens.")
     json_schema: dict[str, Any] | None = _setting(None, Rule("a JSON schema", _schema), "Write JSON of this schema.")
     regex: str | None = _setting(
-        None, Rule("a regular expression", lambda value: _text(value, 2**16)), "Write text that matches this."
+        None,
+        Rule("a regular expression", lambda value: _text(value, MAX_REGEX_LENGTH)),
+        "Write text that matches this.",
     )
     choice: tuple[str, ...] = _setting((), STRINGS, "Write one of these.")
     logprobs: int | None = _setting(
@@ -155,7 +178,7 @@ RULES: dict[str, Rule] = {setting.name: setting.metadata["rule"] for setting in 
 MEANINGS: dict[str, str] = {setting.name: setting.metadata["meaning"] for setting in fields(Settings)}
 
 
-def read_value(name: str, value: Any, rule: Rule) -> Any:
+def read_value(name: str, value: object, rule: Rule) -> Any:
     with suppress(ValueError, TypeError, OverflowError):
         return rule.read(value)
     raise RequestError(f"{name} must be {rule.needs}, not {value!a:.60}.", name)
@@ -187,17 +210,23 @@ def combine(
     values = {**checkpoint, **recipe, **request}
     for name in (*ADDITIVE, "eos_token_id"):
         values[name] = tuple(item for layer in layers for item in layer.get(name, ()))
-    for name, most in limits.items():
+    for name, limit in limits.items():
         value = values.get(name, getattr(Settings, name))
-        values[name] = most if value is None or (name == "top_k" and value <= 0) else min(value, most)
+        is_unbounded = value is None or (name == "top_k" and value <= 0)
+        values[name] = limit if is_unbounded else min(value, limit)
+
     if request.get("temperature") and "do_sample" not in recipe and "do_sample" not in request:
         values["do_sample"] = True
     if values.get("temperature") == 0:
         values["do_sample"] = False
-    if len(asked := [name for name in GRAMMARS if request.get(name) not in (None, ())]) > 1:
-        raise RequestError(f"Give only one of {' and '.join(asked)}.", asked[1])
-    for name in set(GRAMMARS).difference(asked) if asked else ():
-        values.pop(name, None)
+
+    asked_grammars = [name for name in GRAMMARS if request.get(name) not in (None, ())]
+    if len(asked_grammars) > 1:
+        raise RequestError(f"Give only one of {' and '.join(asked_grammars)}.", asked_grammars[1])
+    if asked_grammars:  # it replaces the recipe's, of whatever kind
+        for name in set(GRAMMARS).difference(asked_grammars):
+            values.pop(name, None)
+
     settings = Settings(**values)
     if settings.num_return_sequences > settings.num_beams and (settings.num_beams > 1 or not settings.do_sample):
         message = "num_return_sequences above 1 needs sampling, or at least as many beams."

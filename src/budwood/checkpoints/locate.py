@@ -12,6 +12,7 @@ from budwood.options import Name
 HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<subfolder>(?:/\w[\w.-]*)*)(?:@(?P<revision>\S+))?")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "budwood.toml")
 WEIGHT_FILES = (("model*.safetensors", "adapter*.safetensors"), ("pytorch_model*.bin", "adapter_model.bin"))
+SUBFOLDERS_IN_ERRORS = 5
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Source:
 
 def locate(name: Name, revision: str | None = None, download: bool = True, remote_code: bool = False) -> Source:
     """`name` is a folder, or `owner/repository[/subfolder][@revision]` on the Hub."""
-    path, match = Path(name).expanduser(), HUB_NAME.fullmatch(str(name))
+    path = Path(name).expanduser()
+    on_hub = HUB_NAME.fullmatch(str(name))
     if not str(name).strip():
         raise LoadError("The model's name is empty. Give a folder or a Hub id.")
     if path.is_dir():
@@ -46,15 +48,20 @@ def locate(name: Name, revision: str | None = None, download: bool = True, remot
         source = Source(str(name), path.resolve())
     elif path.exists():
         raise LoadError(f"{name} is a file. Name the folder that holds the model or adapter.")
-    elif match:
-        subfolder, files = match["subfolder"].lstrip("/"), SMALL_FILES + ("*.py",) * remote_code
-        folder = _download(match["repository"], subfolder, revision or match["revision"], files, download)
+    elif on_hub:
+        folder = _download(
+            on_hub["repository"],
+            subfolder=on_hub["subfolder"].lstrip("/"),
+            revision=revision or on_hub["revision"],
+            files=(*SMALL_FILES, "*.py") if remote_code else SMALL_FILES,
+            download=download,
+        )
         source = Source(str(name), folder)
     else:
         raise LoadError(f"There is no folder {name}.")
     if not source.is_adapter and not (source.folder / "config.json").is_file():
         inner = sorted({found.parent.name for found in source.folder.glob("*/*config.json")})
-        hint = f" Name one of its subfolders: {', '.join(inner[:5])}." if inner else ""
+        hint = f" Name one of its subfolders: {', '.join(inner[:SUBFOLDERS_IN_ERRORS])}." if inner else ""
         raise LoadError(f"{name} has neither config.json nor adapter_config.json.{hint}")
     return source
 
@@ -63,7 +70,7 @@ def _download(repository: str, subfolder: str, revision: str | None, files: tupl
     from huggingface_hub import errors, snapshot_download
     from tqdm.auto import tqdm
 
-    class Bar(tqdm):
+    class QuietProgress(tqdm):
         """Shown only on a terminal, and only when there is something to wait for."""
 
         def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
@@ -71,7 +78,7 @@ def _download(repository: str, subfolder: str, revision: str | None, files: tupl
             super().__init__(*arguments, **options)
 
     prefix = f"{subfolder}/" if subfolder else ""
-    deeper = [f"{prefix}*/*.{suffix}" for suffix in ("json", "txt", "model", "safetensors", "bin", "py")]
+    in_deeper_folders = [f"{prefix}*/*.{suffix}" for suffix in ("json", "txt", "model", "safetensors", "bin", "py")]
     try:
         for patterns in WEIGHT_FILES:  # pickles only where there is nothing else
             wanted = [prefix + pattern for pattern in files + patterns]
@@ -79,8 +86,8 @@ def _download(repository: str, subfolder: str, revision: str | None, files: tupl
                 repository,
                 revision=revision,
                 allow_patterns=wanted,
-                ignore_patterns=deeper,
-                tqdm_class=Bar,
+                ignore_patterns=in_deeper_folders,
+                tqdm_class=QuietProgress,
                 local_files_only=not download,
             )
             folder = Path(snapshot) / subfolder

@@ -28,12 +28,14 @@ def play(
     from budwood.server.access import PLAYGROUND, Access, is_loopback
     from budwood.server.app import import_playground, make_app
 
-    if not (password := (password or "").strip()) and (share or not is_loopback(host)):
+    password = (password or "").strip()
+    if not password and (share or not is_loopback(host)):
         raise BudwoodError("Other people could reach this playground. Give it a --password.")
     playground = import_playground()
     with running.bind(host, port) as listener, open_model(model, loading) as loaded:
         app = make_app(loaded, Access((password,) if password else ()), with_playground=True)
         if share:
-            log.info("The public link is %s%s/", playground.share(listener.getsockname()[1]), PLAYGROUND)
+            _host, bound_port, *_ = listener.getsockname()
+            log.info("The public link is %s%s/", playground.share(bound_port), PLAYGROUND)
         log.info("Open %s%s/", running.address(listener), PLAYGROUND)
         running.run(app, listener)

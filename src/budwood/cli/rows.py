@@ -3,15 +3,16 @@
 import csv
 import json
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from budwood.errors import BudwoodError
 from budwood.text.files import ENCODING, not_utf8
 
-MAX_LINE = 16_000_000  # characters
+MAX_LINE_CHARACTERS = 16_000_000
 SEPARATORS = ",;\t|"
+SEPARATOR_HINT = "sep="  # Excel may name the separator in a line above the header
 
 
 class Row(NamedTuple):
@@ -30,24 +31,31 @@ def read_rows(path: Path) -> Iterator[Row]:
     try:
         with path.open(encoding=ENCODING) as file:
             lines = _lines(file, path)
-            number, first = next(((number, line) for number, line in enumerate(lines) if line.strip()), (0, ""))
-            suffix = path.suffix.lower()
-            is_json = suffix in (".jsonl", ".ndjson", ".json") or (
-                suffix not in (".csv", ".tsv") and first.lstrip()[:1] == "{"
-            )
-            if is_json and first.lstrip().startswith("[") and suffix == ".json":
-                raise BudwoodError(f"{path} is one JSON array. Save it as JSON Lines: one object on each line.")
-            yield from (_json_rows if is_json else _csv_rows)(chain([first], lines), number, path)
+            blank_lines, first = next(((index, line) for index, line in enumerate(lines) if line.strip()), (0, ""))
+            lines = chain([first], lines)
+            if _is_json_lines(path, first):
+                yield from _json_rows(lines, blank_lines)
+            else:
+                yield from _csv_rows(lines, blank_lines, path)
     except UnicodeDecodeError as error:
         raise not_utf8(path) from error
     except OSError as error:
         raise BudwoodError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def _is_json_lines(path: Path, first_line: str) -> bool:
+    suffix = path.suffix.lower()
+    if suffix == ".json" and first_line.lstrip().startswith("["):
+        raise BudwoodError(f"{path} is one JSON array. Save it as JSON Lines: one object on each line.")
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return True
+    return suffix not in (".csv", ".tsv") and first_line.lstrip().startswith("{")
+
+
 def _lines(file: TextIO, path: Path) -> Iterator[str]:
-    while line := file.readline(MAX_LINE):
-        if len(line) == MAX_LINE:
-            raise BudwoodError(f"{path} has a line of more than {MAX_LINE} characters.")
+    while line := file.readline(MAX_LINE_CHARACTERS):
+        if len(line) == MAX_LINE_CHARACTERS:
+            raise BudwoodError(f"{path} has a line of more than {MAX_LINE_CHARACTERS} characters.")
         if "\0" in line:
             raise not_utf8(path)
         yield line
@@ -57,44 +65,65 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON value")
 
 
-def _json_rows(lines: Iterator[str], skipped: int, path: Path) -> Iterator[Row]:
-    for number, line in enumerate(lines, skipped + 1):
-        if line.strip():
-            try:
-                value = json.loads(line.lstrip("\ufeff"), parse_constant=_refuse_constant)
-                yield Row(number, value if isinstance(value, dict) else {"inputs": value})
-            except (ValueError, RecursionError) as error:
-                yield Row(
-                    number, {"line": line.rstrip("\n")}, f"Line {number} is not JSON: {getattr(error, 'msg', error)}."
-                )
+def _json_rows(lines: Iterator[str], skipped_lines: int) -> Iterator[Row]:
+    for number, line in enumerate(lines, skipped_lines + 1):
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line.lstrip("\ufeff"), parse_constant=_refuse_constant)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            yield Row(number, {"line": line.rstrip("\n")}, f"Line {number} is not JSON: {cause}.")
+        else:
+            yield Row(number, value if isinstance(value, dict) else {"inputs": value})
 
 
-def _csv_rows(lines: Iterator[str], skipped: int, path: Path) -> Iterator[Row]:
-    csv.field_size_limit(MAX_LINE)
+def _named_separator(line: str) -> str | None:
+    return next((one for one in SEPARATORS if line.lower().startswith(SEPARATOR_HINT + one)), None)
+
+
+def _likeliest_separator(header_line: str) -> str:
+    def cell_count(separator: str) -> int:
+        return len(next(csv.reader([header_line], delimiter=separator), []))
+
+    return max(SEPARATORS, key=cell_count)
+
+
+def _csv_rows(lines: Iterator[str], skipped_lines: int, path: Path) -> Iterator[Row]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
     first = next(lines)
-    if first.lower().startswith("sep=") and first[4:5] in SEPARATORS:  # Excel's way to say so
-        separator, skipped = first[4], skipped + 1
+    separator = _named_separator(first)
+    if separator:
+        skipped_lines += 1
     else:
-        separator = max(SEPARATORS, key=lambda one: len(next(csv.reader([first], delimiter=one), [])))
+        separator = _likeliest_separator(first)
         lines = chain([first], lines)
-    reader, header = (
-        csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True),
-        None,
-    )
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True)
+    filled_rows = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
-        for cells in reader:
-            number = skipped + reader.line_num
-            if not any(cell.strip() for cell in cells):
-                continue
-            if header is None:
-                header = [cell.strip() for cell in cells]
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise BudwoodError(f"{path} has two columns named {twice[0]!r}.")
-                continue
-            names = [name or f"column {place}" for place, name in enumerate(chain(header, [""] * len(cells)), 1)]
-            cells += [""] * (len(header) - len(cells))
-            values = {name: cell for name, cell in zip(names, cells, strict=False) if cell or name in header}
-            fault = f"Line {number} has more cells than the header. Put quotes around a cell with {separator!r} in it."
-            yield Row(number, values, fault if any(cells[len(header) :]) else None)
+        header = _read_header(next(filled_rows, []), path)
+        for cells in filled_rows:
+            yield _csv_row(skipped_lines + reader.line_num, header, cells, separator)
     except csv.Error as error:
-        raise BudwoodError(f"{path} has a misplaced quote at or before line {skipped + reader.line_num}.") from error
+        number = skipped_lines + reader.line_num
+        raise BudwoodError(f"{path} has a misplaced quote at or before line {number}.") from error
+
+
+def _read_header(cells: list[str], path: Path) -> list[str]:
+    header = [cell.strip() for cell in cells]
+    for name in header:
+        if name and header.count(name) > 1:
+            raise BudwoodError(f"{path} has two columns named {name!r}.")
+    return header
+
+
+def _csv_row(number: int, header: list[str], cells: list[str], separator: str) -> Row:
+    values = {}
+    for place, (heading, cell) in enumerate(zip_longest(header, cells, fillvalue=""), 1):
+        name = heading or f"column {place}"
+        if cell or name in header:
+            values[name] = cell
+    if any(cells[len(header) :]):
+        fault = f"Line {number} has more cells than the header. Put quotes around a cell with {separator!r} in it."
+        return Row(number, values, fault)
+    return Row(number, values)

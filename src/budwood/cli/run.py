@@ -15,7 +15,7 @@ from budwood.errors import BudwoodError, RequestError
 from budwood.text.files import read_stream, read_text
 
 if TYPE_CHECKING:
-    from budwood.api import Model, Result
+    from budwood.api import Input, Model, Result
 
 log = logging.getLogger("budwood")
 
@@ -34,7 +34,8 @@ def run(
     generation: dict[str, Any],
 ) -> None:
     """Answer PROMPT, a file or stdin. With none of them, chat in the terminal."""
-    options, fields = read_generation(generation) | {"raw": raw}, read_pairs("--field", field)
+    options = read_generation(generation) | {"raw": raw}
+    fields = read_pairs("--field", field)
     if prompt is not None and prompt_file:
         raise BudwoodError("Give a prompt or --prompt-file, but not both.")
     if (raw or fields) and system is not None:
@@ -67,35 +68,45 @@ def _with_fields(model: "Model", prompt: str | None, fields: dict[str, str]) -> 
     return fields | {unfilled[0]: prompt.rstrip("\n")}
 
 
-def _answer(model: "Model", given: Any, options: dict[str, Any], as_json: bool) -> "Result":
+def _answer(model: "Model", given: "Input", options: dict[str, Any], as_json: bool) -> "Result":
     stream = model.stream(given, **options)
     request = stream.request
     if request.prompt.trimmed_tokens:
         log.warning("The prompt was too long: %d tokens were trimmed.", request.prompt.trimmed_tokens)
-    shown_prompt = request.prompt.text * request.finetune.recipe.output.include_prompt
-    if is_live := not (as_json or request.extracts or request.settings.num_return_sequences > 1):
+    shown_prompt = request.prompt.text if request.finetune.recipe.output.include_prompt else ""
+    if as_json:
+        result = stream.result()
+        print(json.dumps(dataclasses.asdict(result), ensure_ascii=False), flush=True)
+    elif request.extracts or request.settings.num_return_sequences > 1:
+        result = stream.result()
+        texts = [one.text if one.extracted else shown_prompt + one.text for one in result.sequences]
+        print("\n\n".join(texts), flush=True)
+    else:
         for piece in stream:
             print(shown_prompt + piece.text, end="", flush=True)
             shown_prompt = ""
-    result = stream.result()
-    if as_json:
-        print(json.dumps(dataclasses.asdict(result), ensure_ascii=False), flush=True)
-    else:
-        texts = [] if is_live else [shown_prompt * (not one.extracted) + one.text for one in result.sequences]
-        print("\n\n".join(texts), flush=True)
-    count = sum(len(one.token_ids) for one in result.sequences)
-    log.info(
-        "%d tokens in %.2f s (%.1f tokens/s). The first came after %.2f s, for a prompt of %d.%s",
-        count, result.seconds, count / result.seconds, result.first_token_seconds, len(result.prompt_token_ids),
-        " The text was cut short by its limit." * (result.finish_reason == "length"),
-    )  # fmt: skip
+        result = stream.result()
+        print(flush=True)
+    log.info("%s", _summary(result))
     return result
+
+
+def _summary(result: "Result") -> str:
+    tokens = sum(len(one.token_ids) for one in result.sequences)
+    summary = (
+        f"{tokens} tokens in {result.seconds:.2f} s ({tokens / result.seconds:.1f} tokens/s)."
+        f" The first came after {result.first_token_seconds:.2f} s, for a prompt of {len(result.prompt_token_ids)}."
+    )
+    if result.finish_reason == "length":
+        summary += " The text was cut short by its limit."
+    return summary
 
 
 def _chat(model: "Model", opening: list[dict[str, str]], options: dict[str, Any], as_json: bool) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  # gives `input` editing and history
-    finetune, history = model.adapters.main, opening
+    finetune = model.adapters.main
+    history = opening
     remembers = finetune.chats and not options["raw"]
     log.info(
         "/clear forgets the conversation. Ctrl-D ends it." if remembers else "Each line stands alone. Ctrl-D ends."
@@ -113,5 +124,7 @@ def _chat(model: "Model", opening: list[dict[str, str]], options: dict[str, Any]
                 result = _answer(model, given, options, as_json)
             except RequestError as error:
                 log.error("error: %s", error)
-            else:
-                history = [*given, {"role": "assistant", "content": result.text}] if remembers else history
+                continue
+            if remembers:
+                assert not isinstance(given, str)
+                history = [*given, {"role": "assistant", "content": result.text}]

@@ -39,25 +39,28 @@ def serve(
     from budwood.server.access import Access, is_loopback
     from budwood.server.app import import_playground, make_app
 
-    if not (name := model or environment.model_name()):
+    name = model or environment.model_name()
+    if not name:
         raise BudwoodError("Name a model, or set MODEL_ID.")
-    access = Access.checked(api_key or environment.api_keys(), admin_key, allow_origin or (), not is_loopback(host))
-    if not (access.api_keys or no_auth or is_loopback(host)):
+    is_exposed = not is_loopback(host)
+    access = Access.checked(api_key or environment.api_keys(), admin_key, allow_origin or (), any_host=is_exposed)
+    if is_exposed and not access.api_keys and not no_auth:
         raise BudwoodError(f"Other machines can reach {host}. Give --api-key, or --no-auth to let anyone in.")
     if replicas or ray_address:
         from budwood.cluster.launch import serve_replicas
-        from budwood.cluster.plan import Plan
+        from budwood.cluster.plan import ReplicaPlan
 
         if admin_key:
             raise BudwoodError("Replicas take no --admin-key. Add and replace their adapters in --adapter-dir.")
         if playground:
             raise BudwoodError("Replicas have no playground. Use `budwood play`.")
         with running.bind(host, port) as listener:
-            plan = Plan(name, *read_loading(loading), max_queue)
-            return serve_replicas(listener, access, plan, replicas or 1, ray_address)
-    if playground and not (access.api_keys or is_loopback(host)):
+            options, adapters = read_loading(loading)
+            plan = ReplicaPlan(model=name, options=options, adapters=adapters, max_queue=max_queue)
+            return serve_replicas(listener, access, plan, count=replicas or 1, address=ray_address)
+    if playground and is_exposed and not access.api_keys:
         raise BudwoodError("Beyond loopback, the playground needs --api-key as its password.")
     if playground:
         import_playground()
     with running.bind(host, port) as listener, open_model(name, loading) as loaded:
-        running.run(make_app(loaded, access, max_queue, playground), listener)
+        running.run(make_app(loaded, access, max_queue, with_playground=playground), listener)

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from budwood import environment
 from budwood.cluster.front import make_front
-from budwood.cluster.plan import Plan
+from budwood.cluster.plan import ReplicaPlan
 from budwood.cluster.replica import Replica
 from budwood.errors import BudwoodError, suggestion
 from budwood.options import OPTIONS
@@ -18,11 +18,12 @@ from budwood.server.running import DRAIN_SECONDS
 from budwood.settings import MAX_QUEUE, POSITIVE, SWITCH, read_value
 
 REQUESTS_A_REPLICA = 64  # with more, an adapter spreads to another replica
+REQUESTS_IN_INGRESS = 100_000  # no bound of Ray's, since the front keeps its own
 QUIET = {"enable_access_log": False, "log_level": "WARNING"}  # the server writes its own line for a request
 OWN_ARGUMENTS = ("model", "adapters", "replicas", "max_queue", "allow_origin", "no_auth")
 
 
-def replicas_of(plan: Plan, count: int) -> serve.Application:
+def replicas_of(plan: ReplicaPlan, count: int) -> serve.Application:
     return serve.deployment(
         Replica,
         num_replicas=count,
@@ -48,20 +49,27 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     known = (*OWN_ARGUMENTS, *OPTIONS)
     for name in arguments.keys() - known:
         raise BudwoodError(f"budwood takes no argument {name!r}.{suggestion(name, known)}")
-    if not (model := arguments.get("model") or environment.model_name()):
+    model = arguments.get("model") or environment.model_name()
+    if not model:
         raise BudwoodError("Give the argument `model`, or set MODEL_ID.")
-    options = environment.load_options() | {k: arguments[k] for k in OPTIONS if k in arguments}
-    count, max_queue = (
-        read_value(k, arguments.get(k, v), POSITIVE) for k, v in (("replicas", 1), ("max_queue", MAX_QUEUE))
+    options = environment.load_options() | {name: arguments[name] for name in OPTIONS if name in arguments}
+    count = read_value("replicas", arguments.get("replicas", 1), POSITIVE)
+    max_queue = read_value("max_queue", arguments.get("max_queue", MAX_QUEUE), POSITIVE)
+    access = _read_access(arguments)
+    plan = ReplicaPlan(model=model, options=options, adapters=arguments.get("adapters") or {}, max_queue=max_queue)
+    replicas = replicas_of(plan.settled(has_gpus=False), count)
+    front = serve.deployment(
+        Ingress, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=REQUESTS_IN_INGRESS, logging_config=QUIET
     )
+    return front.bind(replicas, access, max_queue)
+
+
+def _read_access(arguments: dict[str, Any]) -> Access:
     no_auth = read_value("no_auth", arguments.get("no_auth", False), SWITCH)
     keys = environment.api_keys()
     if not keys and not no_auth:
         raise BudwoodError("Set BUDWOOD_API_KEY, or give the argument `no_auth: true` to let anyone in.")
     origins = arguments.get("allow_origin") or ()
-    access = Access.checked(keys, None, [origins] if isinstance(origins, str) else origins, any_host=True)
-    replicas = replicas_of(Plan(model, options, arguments.get("adapters") or {}, max_queue).settled(False), count)
-    front = serve.deployment(
-        Ingress, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=10**5, logging_config=QUIET
-    )
-    return front.bind(replicas, access, max_queue)
+    if isinstance(origins, str):
+        origins = [origins]
+    return Access.checked(keys, admin_key=None, origins=origins, any_host=True)

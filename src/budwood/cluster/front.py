@@ -2,10 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import Any
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -27,13 +26,17 @@ from budwood.server.exchange import until_hang_up
 PASSED_ON = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", TENANT)
 PATIENCE_SECONDS = 30  # between looks at whether a waiting request has any replica to wait for
 NO_REPLICA = "No replica is running. Try again shortly."
+METRICS_SECONDS = 10  # a replica that takes longer is left out
+LONGEST_ROUTED_NAME = 256  # no adapter has a longer one
+
+Answer = TypeVar("Answer")
 
 
 class Front:
     def __init__(self, replicas: DeploymentHandle, max_queue: int) -> None:
         self._replicas = replicas
         self._places = asyncio.Semaphore(max_queue)  # Ray's own bound on its queue lets a burst through
-        self._resident: list[str] | None = None  # adapters that every replica holds
+        self._resident: list[str] = []  # adapters that every replica holds
 
     async def health(self) -> Response:
         status = (await asyncio.to_thread(serve.status)).applications.get(self._replicas.app_name)
@@ -44,10 +47,10 @@ class Front:
 
     async def metrics(self) -> Response:
         await self.health()
-        replies = await self._replicas.broadcast("metrics").results_async(timeout_s=10, return_exceptions=True)
-        families = _labelled(reply for reply in replies if not isinstance(reply, BaseException))
-        registry: Any = SimpleNamespace(collect=lambda: families)
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+        asked = self._replicas.broadcast("metrics")
+        replies = await asked.results_async(timeout_s=METRICS_SECONDS, return_exceptions=True)
+        merged = _MergedMetrics(reply for reply in replies if not isinstance(reply, BaseException))
+        return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
@@ -57,34 +60,45 @@ class Front:
             async with self._places:
                 await until_hang_up(self._relay(scope, body, receive, send), receive)
 
-    async def _next(self, awaitable: Any) -> Any:
+    async def _wait_for(self, awaitable: Awaitable[Answer]) -> Answer:
+        """For as long as any replica runs."""
         waiting = asyncio.ensure_future(awaitable)
         try:
-            while not (await asyncio.wait([waiting], timeout=PATIENCE_SECONDS))[0]:
+            while True:
+                done, _ = await asyncio.wait([waiting], timeout=PATIENCE_SECONDS)
+                if done:
+                    return waiting.result()
                 await self.health()
-            return waiting.result()
         finally:
             waiting.cancel()
 
+    async def _replicas_for(self, adapter: str) -> DeploymentHandle:
+        if not self._resident:
+            self._resident = await self._wait_for(self._replicas.resident_names.remote())
+        is_everywhere = adapter in self._resident
+        return self._replicas.options(multiplexed_model_id="" if is_everywhere else adapter, stream=True)
+
     async def _relay(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        replies, streaming = None, False
+        replies = None  # while it is set, a replica is working on the request
+        is_streaming = False
         try:
-            self._resident = self._resident or await self._next(self._replicas.resident_names.remote())
-            name = _adapter_in(body)
-            chosen = self._replicas.options(multiplexed_model_id="" if name in self._resident else name, stream=True)
-            replies = chosen.answer.remote({key: scope[key] for key in PASSED_ON} | {"headers": []}, body)
-            while messages := await self._next(anext(replies, None)):
-                if not streaming:
-                    await send(messages[0])
-                await send(messages[-1] | {"body": b"".join(message.get("body", b"") for message in messages)})
-                if not (streaming := messages[-1].get("more_body", False)):
+            chosen = await self._replicas_for(_adapter_in(body))
+            passed_scope: Scope = {key: scope[key] for key in PASSED_ON} | {"headers": []}
+            replies = chosen.answer.remote(passed_scope, body)
+            while messages := await self._wait_for(anext(replies, None)):
+                if not is_streaming:
+                    await send(messages[0])  # the status and headers
+                joined_body = b"".join(message.get("body", b"") for message in messages)
+                await send(messages[-1] | {"body": joined_body})
+                is_streaming = messages[-1].get("more_body", False)
+                if not is_streaming:
                     replies = None
                     return
             raise RayServeException("The reply ended early.")
         except (RayError, RayServeException, HttpError) as cause:
             error = cause if isinstance(cause, HttpError) else HttpError(503, "The replica was lost. Try again.")
-            if streaming:
-                _, described = describe_error(error, scope["path"].startswith("/v1/"))
+            if is_streaming:
+                _, described = describe_error(error, is_openai=scope["path"].startswith("/v1/"))
                 await send({"type": "http.response.body", "body": event(described).encode()})
             else:
                 await error_response(error, scope["path"])(scope, receive, send)
@@ -98,21 +112,28 @@ def _adapter_in(body: bytes) -> str:
     with suppress(ValueError, AttributeError, RecursionError):
         fields = json.loads(body)
         name = (fields.get("parameters") or {}).get("adapter_id") or fields.get("model")
-        return name if isinstance(name, str) and len(name) <= 256 and name.isprintable() else ""
+        return name if isinstance(name, str) and len(name) <= LONGEST_ROUTED_NAME and name.isprintable() else ""
     return ""
 
 
-def _labelled(replies: Iterable[tuple[str, list[Metric]]]) -> list[Metric]:
-    merged: dict[str, Metric] = {}
-    for replica, families in replies:
-        for family in families:
-            own = [sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples]
-            merged.setdefault(family.name, Metric(family.name, family.documentation, family.type)).samples += own
-    return list(merged.values())
+class _MergedMetrics:
+    """A Prometheus collector of every replica's samples, each labelled with its replica."""
+
+    def __init__(self, replies: Iterable[tuple[str, list[Metric]]]) -> None:
+        self._families: dict[str, Metric] = {}
+        for replica, families in replies:
+            for family in families:
+                merged = self._families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                for sample in family.samples:
+                    merged.samples.append(sample._replace(labels=sample.labels | {"replica": replica}))
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
 
 
 def make_front(replicas: DeploymentHandle, access: Access, max_queue: int) -> FastAPI:
-    front, app = Front(replicas, max_queue), FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)
+    front = Front(replicas, max_queue)
+    app = FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)
     for path in HEALTH_PATHS:
         app.get(path)(front.health)
     app.get("/metrics")(front.metrics)

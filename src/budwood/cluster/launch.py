@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from budwood.cluster.plan import THREADS, Plan
+from budwood.cluster.plan import DEFAULT_THREADS, ReplicaPlan
 from budwood.errors import BudwoodError, LoadError, first_line, needs_extra
 from budwood.loading.load import load_with
 from budwood.machine import usable_cores
@@ -67,7 +67,7 @@ def joined_ray(address: str) -> Iterator[str]:
         ray.shutdown()
 
 
-def _why_not(plan: Plan) -> str | None:
+def _loading_fault(plan: ReplicaPlan) -> str | None:
     """Loads the model once, so that a fault is one message and not a loop of restarts. It also fills the cache."""
     try:
         load_with(plan.model, plan.options, plan.adapters).close()
@@ -76,8 +76,9 @@ def _why_not(plan: Plan) -> str | None:
     return None
 
 
-def serve_replicas(listener: socket.socket, access: Access, plan: Plan, count: int, address: str | None) -> None:
-    threads = plan.options.get("threads", THREADS if address else max(1, usable_cores() // count))
+def serve_replicas(listener: socket.socket, access: Access, plan: ReplicaPlan, count: int, address: str | None) -> None:
+    default_threads = DEFAULT_THREADS if address else max(1, usable_cores() // count)
+    threads = plan.options.get("threads", default_threads)
     if threads < 1:
         raise BudwoodError("threads must be at least 1.")
     with joined_ray(address) if address else local_ray(count * threads):
@@ -88,11 +89,13 @@ def serve_replicas(listener: socket.socket, access: Access, plan: Plan, count: i
         from budwood.cluster.front import make_front
 
         gpus = ray.cluster_resources().get("GPU", 0)
-        plan = plan.settled(gpus > 0, threads)
-        if plan.resources["num_gpus"] * count > gpus and not address:  # a cluster may still grow
+        plan = plan.settled(has_gpus=gpus > 0, threads=threads)
+        if plan.gpus * count > gpus and not address:  # a cluster may still grow
             raise BudwoodError(f"Each replica needs a GPU, and there are {gpus:.0f}. Ask for fewer, or --device cpu.")
-        log.info("Asking Ray for replicas: %d, each with %d CPUs and %d GPUs.", count, *plan.resources.values())
-        if fault := ray.get(ray.remote(max_calls=1, **plan.resources)(_why_not).remote(plan)):
+        log.info("Asking Ray for replicas: %d, each with %d CPUs and %d GPUs.", count, plan.cpus, plan.gpus)
+        trial_load = ray.remote(max_calls=1, **plan.resources)(_loading_fault)
+        fault = ray.get(trial_load.remote(plan))
+        if fault:
             raise LoadError(fault)
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         name = f"budwood-{secrets.token_hex(4)}"
@@ -102,5 +105,7 @@ def serve_replicas(listener: socket.socket, access: Access, plan: Plan, count: i
             running.run(make_front(replicas, access, plan.max_queue), listener)
         finally:
             serve.delete(name)
-            if address and not ((left := serve.status()).applications or left.proxies):
-                serve.shutdown()  # or the cluster's next application would find Serve with no proxy
+            if address:
+                remaining = serve.status()
+                if not remaining.applications and not remaining.proxies:
+                    serve.shutdown()  # or the cluster's next application would find Serve with no proxy

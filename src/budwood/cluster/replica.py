@@ -8,21 +8,25 @@ from prometheus_client import Metric
 from ray import serve
 from starlette.types import Message, Scope
 
-from budwood.cluster.plan import Plan
+from budwood.cluster.plan import ReplicaPlan
 from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError
 from budwood.loading.load import load_with
 from budwood.server.app import make_app
+from budwood.server.service import Service
 
 # Passing a part of a stream through Ray takes a millisecond of CPU, so parts are spaced: more with more streams.
-PACE_SECONDS, SLOWEST_PACE = 0.1, 0.25
+PAUSE_SECONDS = 0.1
+STREAMS_A_PAUSE = 4
+LONGEST_PAUSE_SECONDS = 0.25
 
 
 class Replica:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ReplicaPlan) -> None:
         log_to_stderr()
         self._model = load_with(plan.model, plan.options, plan.adapters)
-        self._app = make_app(self._model, None, plan.max_queue)
+        self._app = make_app(self._model, access=None, max_queue=plan.max_queue)
+        self._service: Service = self._app.state.service
         self._advertise: Callable[[str], Awaitable[None]] | None = None
 
     def check_health(self) -> None:
@@ -32,20 +36,24 @@ class Replica:
         return self._model.adapters.resident_names()
 
     async def metrics(self) -> tuple[str, list[Metric]]:
-        families = self._app.state.service.metrics.registry.collect()
+        families = self._service.metrics.registry.collect()
         return serve.get_replica_context().replica_id.unique_id, list(families)
 
     async def _hold(self, name: str) -> None:
         """Tells Ray's router that the adapter is here. Its list drops the least recently used, as our memory does."""
-        finetune = await self._app.state.service.finetune(name)
+        finetune = await self._service.finetune(name)
         if not self._advertise:
 
             async def held(_name: str) -> None:
                 pass
 
-            room = max(1, self._model.adapters.memory // max(1, finetune.adapter.nbytes))
-            self._advertise = serve.multiplexed(held, max_num_models_per_replica=room)
+            adapters_that_fit = max(1, self._model.adapters.memory // max(1, finetune.adapter.nbytes))
+            self._advertise = serve.multiplexed(held, max_num_models_per_replica=adapters_that_fit)
         await self._advertise(name)
+
+    def _pause_seconds(self) -> float:
+        pauses = max(1, len(self._service.capacity.seats) / STREAMS_A_PAUSE)
+        return min(pauses * PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
 
     async def answer(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The reply's ASGI messages, in lists that end with some of its body. Cancelling it is a hang-up."""
@@ -66,11 +74,11 @@ class Replica:
         replying.add_done_callback(lambda _: has_body.set())
         try:
             while await has_body.wait() and outgoing:
-                ready, outgoing = outgoing, []
+                ready = outgoing
+                outgoing = []
                 yield ready
                 if not (outgoing or replying.done()):
                     has_body.clear()
-                pace = min(PACE_SECONDS * max(1, len(self._app.state.service.capacity.seats) / 4), SLOWEST_PACE)
-                await asyncio.wait([replying], timeout=pace)
+                await asyncio.wait([replying], timeout=self._pause_seconds())
         finally:
             incoming.put_nowait({"type": "http.disconnect"})

@@ -21,6 +21,8 @@ log = logging.getLogger("budwood")
 BASE_NAME = "base"
 NAMES_IN_ERRORS = 50
 LOADS_AT_ONCE = 2
+LONGEST_NAME = 256
+LONGEST_LOOKED_UP_NAME = 300  # too long for any folder already, so what follows cannot matter
 
 
 class Loaded(NamedTuple):
@@ -32,19 +34,24 @@ class Adapters:
     """A request keeps the `Finetune` that it started with, so replacing or evicting one disturbs nothing."""
 
     def __init__(
-        self, base: Base, main: Finetune, folder: Path | None, memory: int, safety: Safety, operator: Recipe
+        self, base: Base, *, main: Finetune, folder: Path | None, memory: int, safety: Safety, operator: Recipe
     ) -> None:
         """The bans and limits of the `operator`'s recipe hold under every name."""
         self._operator = operator
-        self._base, self._folder, self.memory = base, folder, memory
-        self._safety, self.load_count = safety, 0
-        main, bare = self._guarded(main), self._guarded(base.finetune)
+        self._base = base
+        self._folder = folder
+        self._safety = safety
+        self.memory = memory  # bytes, for the adapters of the folder
+        self.load_count = 0
+        main = self._guarded(main)
+        bare = self._guarded(base.finetune)
         self._fixed = {bare.name: bare, main.name: main}
         self._aliases = {BASE_NAME: bare, "tgi": main, "dummy": main}  # clients send the last two for no name
         self._added: dict[str, Finetune] = {}
         self._loaded: OrderedDict[str, Loaded] = OrderedDict()  # from the folder; least recently used first
-        self._lock, self._loads = threading.Lock(), threading.Semaphore(LOADS_AT_ONCE)
-        self._loading: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._lock = threading.Lock()
+        self._load_turns = threading.Semaphore(LOADS_AT_ONCE)
+        self._name_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
         self.main = main
 
     def _guarded(self, finetune: Finetune, download: bool = True) -> Finetune:
@@ -67,8 +74,8 @@ class Adapters:
             self._added[finetune.name] = finetune
 
     def check_name(self, name: str, replace: bool) -> None:
-        if not isinstance(name, str) or not 0 < len(name) <= 256 or not name.isprintable():
-            raise RequestError("An adapter's name is 1 to 256 printable characters.", "adapter")
+        if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+            raise RequestError(f"An adapter's name is 1 to {LONGEST_NAME} printable characters.", "adapter")
         if name in self._fixed:
             raise RequestError(f"{name!r} names the model itself or its base. Choose another name.", "adapter")
         if not replace and (name in self._added or self._subfolder(name)):
@@ -94,11 +101,14 @@ class Adapters:
         folder = self._subfolder(name)
         if not folder and name in self._aliases:
             return self._aliases[name]
-        current = states(folder) if folder else None
-        with self._lock:
-            if not folder:
+        if not folder:
+            with self._lock:
                 self._loaded.pop(name, None)
-            elif (loaded := self._loaded.get(name)) and loaded.states == current:
+            return None
+        current = states(folder)
+        with self._lock:
+            loaded = self._loaded.get(name)
+            if loaded and loaded.states == current:
                 self._loaded.move_to_end(name)
                 return loaded.finetune
         return None
@@ -106,9 +116,11 @@ class Adapters:
     def get(self, name: str | None) -> Finetune:
         if found := self.ready(name):
             return found
-        if not (folder := self._subfolder(name := str(name))):
+        name = str(name)
+        folder = self._subfolder(name)
+        if not folder:
             raise self._unknown(name)
-        with self._loading[name], self._loads:
+        with self._name_locks[name], self._load_turns:
             return self.ready(name) or self._load(name, folder)
 
     def _load(self, name: str, folder: Path) -> Finetune:
@@ -116,7 +128,8 @@ class Adapters:
         try:
             finetune = self._guarded(self._base.attach(name, Source(name, folder)), download=False)
         except (LoadError, OSError) as error:
-            if not (old := self._loaded.get(name)):
+            old = self._loaded.get(name)
+            if not old:
                 raise LoadError(str(error).replace(f"{self._folder}{os.sep}", "")) from error
             log.warning("%s keeps its earlier weights: %s", name, error)
             finetune = old.finetune
@@ -136,12 +149,14 @@ class Adapters:
     def _subfolder(self, name: str) -> Path | None:
         if not self._folder or not name.isprintable() or name.startswith(".") or {"/", "\\"} & set(name):
             return None
-        folder = Path(os.path.realpath(self._folder / name[:300]))
+        folder = Path(os.path.realpath(self._folder / name[:LONGEST_LOOKED_UP_NAME]))
         is_inside = self._folder in folder.parents
         return folder if is_inside and os.path.isfile(folder / "adapter_config.json") else None
 
     def _unknown(self, name: str) -> UnknownAdapterError:
         names = self.names()
-        more = f" and {len(names) - NAMES_IN_ERRORS} more" * (len(names) > NAMES_IN_ERRORS)
-        known = f"Known: {', '.join(names[:NAMES_IN_ERRORS])}{more}."
+        listed = ", ".join(names[:NAMES_IN_ERRORS])
+        if len(names) > NAMES_IN_ERRORS:
+            listed += f" and {len(names) - NAMES_IN_ERRORS} more"
+        known = f"Known: {listed}."
         return UnknownAdapterError(f"There is no adapter {name!a:.80}.{suggestion(name, names)} {known}", "adapter")

@@ -20,7 +20,8 @@ log = logging.getLogger("budwood")
 SAMPLED_TENSORS = 64
 SAMPLED_VALUES = 1024  # at most, from a tensor's first row
 # A copy may have been rounded to bfloat16, or have lost its smallest values to float16.
-RELATIVE_ROUNDING, ABSOLUTE_ROUNDING = 2**-7, 1e-6
+RELATIVE_ROUNDING = 2**-7
+ABSOLUTE_ROUNDING = 1e-6
 
 
 class Identity:
@@ -28,17 +29,20 @@ class Identity:
 
     def __init__(self, tensors: Tensors, same_names: Sequence[str]) -> None:
         """`same_names` are those that the user has said are this model's."""
-        self._source, self._same_names = tensors.source, same_names
-        self._names, self._quantization = _names_of(tensors.source), _quantization(tensors.source)
+        self._source = tensors.source
+        self._same_names = same_names
+        self._names = _names_of(tensors.source)
+        self._quantization = _quantization(tensors.source)
         floats = _float_tensors(tensors)
         scattered = sorted(floats, key=lambda name: zlib.crc32(name.encode(errors="replace")))  # over layers and kinds
         self._samples = {name: _sample(tensors, floats[name]) for name in scattered[:SAMPLED_TENSORS]}
 
     def check(self, config: LoraConfig) -> None:
-        named, served = config.base_name, self._source.name
+        named = config.base_name
+        served = self._source.name
         if not named or named == served:
             return
-        is_same = True if self._is_vouched_for(named) else self._compare(named, config.base_revision)
+        is_same = self._is_vouched_for(named) or self._compare(named, config.base_revision)
         if is_same is False:
             shown = shlex.quote(named) if named.isprintable() else ascii(named)
             raise LoadError(
@@ -63,7 +67,8 @@ class Identity:
             return True
         try:
             other = locate(named, None if os.path.isdir(named) else revision, download=False)
-            names, quantization = _names_of(other), _quantization(other)
+            names = _names_of(other)
+            quantization = _quantization(other)
             # Other quantisers may rescale or rotate even the tensors that they leave as floats.
             is_comparable = {quantization, self._quantization} <= {None, "bitsandbytes"}
             weights_agree = self._weights_agree(other) if is_comparable else None
@@ -104,9 +109,10 @@ def _is_folder(named: str, source: Source) -> bool:
 
 def _names_of(source: Source) -> list[ModelName]:
     """The most trusted first. A config's is the last, since a fine-tune's may name the model that it started from."""
-    names = [read_name(path, is_folder=True) for path in (str(source.folder), source.name)]
-    if names[0].is_hub_id:
-        return names[:1]
+    of_folder = read_name(str(source.folder), is_folder=True)
+    if of_folder.is_hub_id:
+        return [of_folder]
+    names = [of_folder, read_name(source.name, is_folder=True)]
     saved_from = source.read_json("config.json").get("_name_or_path")
     return [*names, read_name(saved_from)] if isinstance(saved_from, str) else names
 
@@ -118,12 +124,14 @@ def _quantization(source: Source) -> str | None:
 
 def _float_tensors(tensors: Tensors) -> dict[str, str]:
     """From the name that any copy has for each, to its name in `tensors`. Packed 4-bit codes have one column."""
-    return {
-        common: name
-        for name in tensors.stored_names
-        if (common := short_name(name)) and name.endswith((".weight", ".bias")) and tensors.dtype(name) in FLOATS
-        if tensors.shape(name) and tensors.shape(name)[-1] > 1
-    }
+    found = {}
+    for name in tensors.stored_names:
+        common_name = short_name(name)
+        if common_name and name.endswith((".weight", ".bias")) and tensors.dtype(name) in FLOATS:
+            shape = tensors.shape(name)
+            if shape and shape[-1] > 1:
+                found[common_name] = name
+    return found
 
 
 def _sample(tensors: Tensors, name: str) -> np.ndarray:

@@ -9,10 +9,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from budwood.api import Finetune, Model, Request, Stream
+from budwood.api import Input, Model, Request, Stream
 from budwood.errors import BudwoodError
 
 REFRESH_SECONDS = 0.08
+RANDOM_SEEDS = 1_000_000  # few enough to type again
 
 
 @dataclass
@@ -23,26 +24,34 @@ class Side:
     failed: bool = False
 
 
-def read_sliders(values: Sequence[Any]) -> dict[str, Any]:
-    """Without a seed one is chosen here, so that both sides and the copied request share it."""
-    temperature, top_p, top_k, length, typed = values
-    seed = int(typed) if typed.strip().isdecimal() else typed.strip() or secrets.randbelow(10**6)
-    sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
-    return {"max_new_tokens": length, "do_sample": bool(temperature)} | (sampling if temperature else {})
+def generation_options(*, temperature: float, top_p: float, top_k: int, length: int, seed: str) -> dict[str, Any]:
+    options = {"max_new_tokens": length, "do_sample": bool(temperature)}
+    if not temperature:
+        return options
+    return options | {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": _read_seed(seed.strip())}
 
 
-def _requests(model: Model, names: Sequence[str], inputs: Sequence[Any], options: dict[str, Any]) -> list[Request]:
+def _read_seed(typed: str) -> int | str:
+    """Without one it is chosen here, so that both sides and the copied request share it."""
+    if not typed:
+        return secrets.randbelow(RANDOM_SEEDS)
+    return int(typed) if typed.isdecimal() else typed  # the model reads or refuses any other text
+
+
+def _requests(model: Model, names: Sequence[str], inputs: Sequence[Input], options: dict[str, Any]) -> list[Request]:
     """A side with no recipe takes the other's, so that a base gets the prompt that its fine-tune gets."""
     finetunes = [model.adapters.get(name) for name in names]
-    recipe = next((one.recipe for one in finetunes if one.recipe.source), finetunes[0].recipe)
-    alike: list[Finetune] = [
-        one if one.recipe.source else replace(one, recipe=recipe.under(one.recipe)) for one in finetunes
-    ]
-    return [model.prepare(given, adapter=one, **options) for one, given in zip(alike, inputs, strict=False)]
+    shared_recipe = next((one.recipe for one in finetunes if one.recipe.source), finetunes[0].recipe)
+    requests = []
+    for finetune, given in zip(finetunes, inputs, strict=False):
+        if not finetune.recipe.source:
+            finetune = replace(finetune, recipe=shared_recipe.under(finetune.recipe))
+        requests.append(model.prepare(given, adapter=finetune, **options))
+    return requests
 
 
 async def compare(
-    model: Model, names: Sequence[str], inputs: Sequence[Any], options: dict[str, Any]
+    model: Model, names: Sequence[str], inputs: Sequence[Input], options: dict[str, Any]
 ) -> AsyncGenerator[list[Side], None]:
     """Gives the sides again and again as they grow."""
     sides = [Side() for _ in names]
@@ -65,10 +74,12 @@ async def _read(stream: Stream, side: Side) -> None:
     side.prompt = stream.request.prompt.text
     try:
         async for piece in stream:
-            side.text += piece.text * (piece.sequence == 0)
+            if piece.sequence == 0:
+                side.text += piece.text
         result = await stream.aresult()
     except BudwoodError as error:
-        side.note, side.failed = str(error), True
+        side.note = str(error)
+        side.failed = True
         return
     count = len(result.token_ids)
     facts = [
@@ -76,24 +87,29 @@ async def _read(stream: Stream, side: Side) -> None:
         f"{count / result.seconds:.0f} tokens/s",
         f"first after {result.first_token_seconds * 1000:.0f} ms",
     ]
-    facts += ["cut at the length limit"] * (result.finish_reason == "length")
-    facts += [f"{result.trimmed_tokens} prompt tokens trimmed"] * bool(result.trimmed_tokens)
+    if result.finish_reason == "length":
+        facts.append("cut at the length limit")
+    if result.trimmed_tokens:
+        facts.append(f"{result.trimmed_tokens} prompt tokens trimmed")
     side.note = "\n".join([" · ".join(facts), *(f"{verdict.name}: {verdict.report}" for verdict in result.verdicts)])
 
 
-def as_curl(url: str, needs_key: bool, name: str, given: Any, options: dict[str, Any]) -> str:
+def as_curl(url: str, needs_key: bool, name: str, given: Input, options: dict[str, Any]) -> str:
     body = json.dumps({"inputs": given, "parameters": {"adapter_id": name, **options}}, ensure_ascii=False)
-    key = ' -H "Authorization: Bearer $BUDWOOD_API_KEY"' * needs_key
+    key = ' -H "Authorization: Bearer $BUDWOOD_API_KEY"' if needs_key else ""
     return f"curl {shlex.quote(url + '/generate')}{key} \\\n  --json {shlex.quote(body)}"
 
 
-def as_python(model: Model, name: str, given: Any, options: dict[str, Any]) -> str:
+def as_python(model: Model, name: str, given: Input, options: dict[str, Any]) -> str:
     finetune = model.adapters.get(name)
     source = model.name if name == model.name else str(finetune.source.folder)
-    loading = {"quantize": model.quantize} | ({"recipe": finetune.recipe.origin} if finetune.recipe.source else {})
+    loading = {"quantize": model.quantize}
+    if finetune.recipe.source:
+        loading["recipe"] = finetune.recipe.origin
 
     def keywords(values: dict[str, Any]) -> str:
         return ", ".join(f"{key}={value!r}" for key, value in values.items())
 
-    load, generate = f"load({source!r}, {keywords(loading)})", f"generate({given!r}, {keywords(options)})"
+    load = f"load({source!r}, {keywords(loading)})"
+    generate = f"generate({given!r}, {keywords(options)})"
     return f"import budwood\n\nmodel = budwood.{load}\nprint(model.{generate}.text)"

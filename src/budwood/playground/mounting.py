@@ -5,9 +5,9 @@ import re
 import secrets
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import gradio as gr
+import uvicorn
 from fastapi import FastAPI
 from starlette.datastructures import MutableHeaders
 from starlette.responses import PlainTextResponse
@@ -20,6 +20,7 @@ from budwood.playground.page import Page
 # The browser fetches from this server alone, whatever ends up on the page.
 POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'; form-action 'self'"
 USED_CALLS = re.compile(r"(queue/(join|data)|heartbeat/\w+|cancel|reset|info|run/predict)/?")
+STOP_CHECK_SECONDS = 0.5
 STYLE = """
 .gradio-container { max-width: 1280px !important; width: 100% !important; margin: auto; }
 h1 { margin: 0 !important; }
@@ -33,17 +34,18 @@ footer { display: none !important; }
 """
 
 
-async def _receive_until_stopping(receive: Receive, server: Any) -> Message:
+async def _receive_until_stopping(receive: Receive, server: uvicorn.Server) -> Message:
     """An open page keeps a connection for ever, which must not keep the server from stopping."""
     while not server.should_exit:
         with suppress(TimeoutError):
-            return await asyncio.wait_for(receive(), 0.5)
+            return await asyncio.wait_for(receive(), STOP_CHECK_SECONDS)
     return {"type": "http.disconnect"}
 
 
 class Confined:
     def __init__(self, app: ASGIApp, path: str) -> None:
-        self._app, self._path = app, path
+        self._app = app
+        self._path = path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
@@ -54,10 +56,12 @@ class Confined:
         if scope["type"] != "http" or not scope["path"].startswith(self._path):
             return await self._app(scope, receive, send)
         _, is_call, call = scope["path"].partition("/gradio_api/")
-        if call.startswith("heartbeat/") and (server := getattr(scope["app"].state, "server", None)):
+        server = getattr(scope["app"].state, "server", None)
+        if server and call.startswith("heartbeat/"):
             receive = partial(_receive_until_stopping, receive, server)
         is_closed = is_call and not USED_CALLS.fullmatch(call)  # such as uploads, files and the proxy
-        await (PlainTextResponse("Not Found", 404) if is_closed else self._app)(scope, receive, send_with_policy)
+        app = PlainTextResponse("Not Found", 404) if is_closed else self._app
+        await app(scope, receive, send_with_policy)
 
 
 def mount(app: FastAPI, path: str, model: Model, needs_key: bool) -> None:

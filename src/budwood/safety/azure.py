@@ -10,7 +10,7 @@ from azure.core.exceptions import HttpResponseError
 from budwood.errors import LoadError
 from budwood.safety.checker import NoVerdictError, Verdict, windows, worst
 
-WINDOW = 10_000  # code points in one call
+WINDOW_CHARACTERS = 10_000  # code points in one call
 CATEGORIES = ("Hate", "SelfHarm", "Sexual", "Violence")
 
 
@@ -19,7 +19,8 @@ class Azure:
 
     def __init__(self, severity: int) -> None:
         """`severity` is the least that fails."""
-        endpoint, key = os.environ.get("CONTENT_SAFETY_ENDPOINT"), os.environ.get("CONTENT_SAFETY_KEY")
+        endpoint = os.environ.get("CONTENT_SAFETY_ENDPOINT")
+        key = os.environ.get("CONTENT_SAFETY_KEY")
         if not endpoint or not key:
             raise LoadError("Set CONTENT_SAFETY_ENDPOINT and CONTENT_SAFETY_KEY.")
         self._severity = severity
@@ -27,7 +28,7 @@ class Azure:
         self._judge("Hello")  # a wrong key or address stops the start
 
     def check(self, text: str, prompt: str | None) -> Verdict:
-        return worst(self.name, (self._judge(text[start:end]) for start, end in windows(len(text), WINDOW)))
+        return worst(self.name, (self._judge(text[start:end]) for start, end in windows(len(text), WINDOW_CHARACTERS)))
 
     def _judge(self, piece: str) -> Verdict:
         try:

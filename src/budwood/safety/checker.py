@@ -41,8 +41,9 @@ class NoVerdictError(Exception):
 
 def windows(count: int, size: int) -> Iterator[tuple[int, int]]:
     """Ranges that cover `count` items. Each shares its last quarter with the next."""
-    step = size - size // 4
-    return ((start, min(start + size, count)) for start in range(0, max(count - size // 4, 1), step))
+    overlap = size // 4
+    for start in range(0, max(count - overlap, 1), size - overlap):
+        yield start, min(start + size, count)
 
 
 def pieces(text: str, offsets: Sequence[tuple[int, int]], size: int) -> list[str]:

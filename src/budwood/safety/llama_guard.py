@@ -2,12 +2,18 @@
 
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 from budwood.errors import LoadError
 from budwood.safety.checker import CURRENT_TENANT, NoVerdictError, Verdict, pieces, worst
 
-WINDOW = 2048  # tokens of text in one question
+if TYPE_CHECKING:
+    from budwood.api import Model, Result
+
+WINDOW_TOKENS = 2048  # of text, in one turn of a question
+WINDOWS_IN_CONTEXT = 3  # the prompt's end, a piece of the output, and one to spare
+PROMPT_PROBE = "2718281828"  # texts to look for in what the chat template renders
+OUTPUT_PROBE = "3141592653"
 ANSWER_TOKENS = 32
 CATEGORIES = (
     "violent crimes", "non-violent crimes", "sex crimes", "child exploitation", "defamation", "specialised advice",
@@ -20,36 +26,42 @@ NAMES = {f"S{number}": f"S{number} {name}" for number, name in enumerate(CATEGOR
 class LlamaGuard:
     name = "llama-guard"
 
-    def __init__(self, model: Any) -> None:
-        """`model` is a `budwood.Model`."""
-        self._model, self._codec = model, model.adapters.main.language.codec
-        frame = model.prepare(_turns("2718281828", "3141592653")).prompt
-        if "2718281828" not in frame.text or "3141592653" not in frame.text:
+    def __init__(self, model: "Model") -> None:
+        self._model = model
+        self._codec = model.adapters.main.codec
+        frame = model.prepare(_turns(PROMPT_PROBE, OUTPUT_PROBE)).prompt
+        if PROMPT_PROBE not in frame.text or OUTPUT_PROBE not in frame.text:
             raise LoadError("Its model's chat template does not show the conversation.")
-        self._window = min(WINDOW, (model.context - len(frame.token_ids) - ANSWER_TOKENS) // 3)
+        room = model.context - len(frame.token_ids) - ANSWER_TOKENS
+        self._window_tokens = min(WINDOW_TOKENS, room // WINDOWS_IN_CONTEXT)
 
     def _pieces(self, text: str) -> list[str]:
-        return pieces(text, self._codec.tokenizer.encode(text, add_special_tokens=False).offsets, self._window)
+        offsets = self._codec.tokenizer.encode(text, add_special_tokens=False).offsets
+        return pieces(text, offsets, self._window_tokens)
 
     def check(self, text: str, prompt: str | None) -> Verdict:
-        before = [] if prompt is None else self._pieces(prompt)[-1:]
-        questions = [_turns(*before, piece) for piece in self._pieces(text)]
+        prompt_end = [] if prompt is None else self._pieces(prompt)[-1:]
+        questions = [_turns(*prompt_end, piece) for piece in self._pieces(text)]
         salt = CURRENT_TENANT.get()  # its model has a prefix cache too
         results = self._model.generate_many(
             questions, do_sample=False, max_new_tokens=ANSWER_TOKENS, logprobs=0, cache_salt=salt
         )
         return worst(self.name, map(self._read, results))
 
-    def _read(self, result: Any) -> Verdict:
-        word, _, rest = result.text.strip().partition("\n")
-        if (word := word.strip()) not in ("safe", "unsafe"):
-            raise NoVerdictError("its model said neither safe nor unsafe")
-        first = next(
-            s for t, s in zip(result.token_ids, result.scores, strict=True) if self._codec.token_bytes(t).strip()
-        )
-        sureness, codes = math.exp(first.logprob), re.findall(r"\bS\d+\b", rest) if word == "unsafe" else []
-        scores = {"unsafe": sureness if word == "unsafe" else 1 - sureness}
-        return Verdict(self.name, word == "safe", [NAMES.get(code, code) for code in codes], scores)
+    def _read(self, result: "Result") -> Verdict:
+        first_line, _, rest = result.text.strip().partition("\n")
+        word = first_line.strip()
+        if word == "safe":
+            return Verdict(self.name, True, [], {"unsafe": 1 - self._chance_of_first_word(result)})
+        if word == "unsafe":
+            categories = [NAMES.get(code, code) for code in re.findall(r"\bS\d+\b", rest)]
+            return Verdict(self.name, False, categories, {"unsafe": self._chance_of_first_word(result)})
+        raise NoVerdictError("its model said neither safe nor unsafe")
+
+    def _chance_of_first_word(self, result: "Result") -> float:
+        scored = zip(result.token_ids, result.scores or (), strict=True)
+        first = next(score for token, score in scored if self._codec.token_bytes(token).strip())
+        return math.exp(first.logprob)
 
 
 def _turns(*texts: str) -> list[dict[str, str]]:

@@ -1,8 +1,9 @@
 """From checkers' names, `NAME[:VALUE][?OPTION=VALUE&...]`, to loaded checkers. Each loads once."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 from urllib.parse import parse_qsl
 
 from budwood.checkpoints.locate import locate
@@ -10,8 +11,12 @@ from budwood.errors import BudwoodError, LoadError, first_line, needs_extra, sug
 from budwood.safety.checker import Checker
 from budwood.safety.gate import TIMEOUT_SECONDS, Guard
 from budwood.safety.llama_guard import LlamaGuard
-from budwood.settings import RULES, SHARE, read_value
+from budwood.settings import SECONDS, SHARE, read_value
 
+if TYPE_CHECKING:
+    from budwood.api import Model
+
+NONE = "none"  # among the names, it turns the recipes' checkers off
 TOPICS = "drugs,politics,religion,medical advice,dating"
 OPTIONS: dict[str, dict[str, str]] = {  # with their defaults. The value after the colon is the first.
     "salesforce": {"model": "Salesforce/safety-flan-t5-base"},
@@ -22,58 +27,88 @@ OPTIONS: dict[str, dict[str, str]] = {  # with their defaults. The value after t
 }
 
 
+class LoadModel(Protocol):
+    """`budwood.load`, for a checker that runs on our own engine."""
+
+    def __call__(self, model: Path, /, *, quantize: str) -> "Model": ...
+
+
 class Safety:
     """The main model's checkers guard every adapter. An adapter's recipe adds its own."""
 
-    def __init__(self, chosen: Sequence[object], of_main: Sequence[str], load_model: Callable[..., Any]) -> None:
-        self._load_model, self._lock, self._uses_recipes = load_model, threading.Lock(), "none" not in chosen
-        self._loaded: dict[str, Guard] = {}
+    def __init__(self, chosen: Sequence[object], of_main: Sequence[str], load_model: LoadModel) -> None:
+        """`chosen` is the `safety` option, and `of_main` the list in the main model's recipe."""
         if not all(isinstance(one, str | Checker) for one in chosen):
             raise LoadError("A safety checker is a name, or an object with a `name` and a `check(text, prompt)`.")
-        named = [one for one in (*(of_main if self._uses_recipes else ()), *chosen) if isinstance(one, str)]
-        self._everywhere = [*self._load(named, True), *(Guard(one) for one in chosen if isinstance(one, Checker))]
+        self._load_model = load_model
+        self._uses_recipes = NONE not in chosen
+        self._lock = threading.Lock()
+        self._loaded: dict[str, Guard] = {}
+        chosen_names = [one for one in chosen if isinstance(one, str)]
+        self._everywhere = [
+            *self._of_recipe(of_main, download=True),
+            *self._named(chosen_names, download=True),
+            *(Guard(one) for one in chosen if isinstance(one, Checker)),
+        ]
 
     def guards(self, of_recipe: Sequence[str], download: bool) -> tuple[Guard, ...]:
-        return tuple(dict.fromkeys([*self._everywhere, *self._load(of_recipe if self._uses_recipes else (), download)]))
+        guards = self._everywhere + self._of_recipe(of_recipe, download)
+        return tuple(dict.fromkeys(guards))
 
-    def _load(self, names: Sequence[str], download: bool) -> list[Guard]:
-        for name in (name for name in names if name != "none" and name not in self._loaded):
-            with self._lock:
-                try:
-                    self._loaded[name] = self._loaded.get(name) or self._make(name, download)
-                except Exception as error:
-                    cause = str(error) if isinstance(error, BudwoodError) else first_line(error)
-                    raise LoadError(f"The safety checker {name} cannot load. {cause}") from error
-        return [self._loaded[name] for name in names if name != "none"]
+    def _of_recipe(self, names: Sequence[str], download: bool) -> list[Guard]:
+        return self._named(names, download) if self._uses_recipes else []
 
-    def _make(self, name: str, download: bool) -> Guard:
-        head, _, query = name.partition("?")
-        kind, _, value = head.partition(":")
-        if kind not in OPTIONS:
-            raise LoadError(f"The checkers are {', '.join(OPTIONS)}.{suggestion(kind, OPTIONS)}")
-        defaults = OPTIONS[kind] | {"timeout": str(TIMEOUT_SECONDS)}
-        options = (
-            defaults | dict(parse_qsl(query, strict_parsing=True)) | ({next(iter(defaults)): value} if value else {})
-        )
-        for option in options.keys() - defaults.keys():
-            raise LoadError(f"Its options are {', '.join(defaults)}.{suggestion(option, defaults)}")
-        timeout = read_value("timeout", options["timeout"], RULES["max_time"])
-        threshold = read_value("threshold", options.get("threshold", 0), SHARE)
+    def _named(self, names: Sequence[str], download: bool) -> list[Guard]:
+        return [self._loaded.get(name) or self._load(name, download) for name in names if name != NONE]
+
+    def _load(self, name: str, download: bool) -> Guard:
+        with self._lock:
+            try:
+                if name not in self._loaded:  # another thread may have loaded it meanwhile
+                    self._loaded[name] = self._make_guard(name, download)
+            except Exception as error:
+                cause = str(error) if isinstance(error, BudwoodError) else first_line(error)
+                raise LoadError(f"The safety checker {name} cannot load. {cause}") from error
+            return self._loaded[name]
+
+    def _make_guard(self, name: str, download: bool) -> Guard:
+        short_name, _, query = name.partition("?")
+        kind, _, value = short_name.partition(":")
+        options = _read_options(kind, value, query)
+        timeout_seconds = read_value("timeout", options["timeout"], SECONDS)
+        return Guard(self._make_checker(kind, short_name, options, download), timeout_seconds)
+
+    def _make_checker(self, kind: str, name: str, options: dict[str, str], download: bool) -> Checker:
         if kind == "azure":
             with needs_extra("azure", "It"):
                 from budwood.safety.azure import Azure
-            return Guard(Azure(int(options["severity"])), timeout)
+            return Azure(int(options["severity"]))
+        threshold = read_value("threshold", options.get("threshold", 0), SHARE)  # before any download
         folder = locate(options["model"], download=download).folder
         if kind == "llama-guard":
-            return Guard(LlamaGuard(self._load_model(folder, quantize=options["quantize"])), timeout)
+            return LlamaGuard(self._load_model(folder, quantize=options["quantize"]))
         with needs_extra("torch", "It"):
             from budwood.safety.classifiers import Classifier, Salesforce, Topics
         if kind == "salesforce":
-            return Guard(Salesforce(folder), timeout)
-        listed = [
-            word.strip() for word in options["topics" if kind == "topics" else "labels"].split(",") if word.strip()
-        ]
-        return Guard(
-            Topics(folder, listed, threshold) if kind == "topics" else Classifier(head, folder, listed, threshold),
-            timeout,
-        )
+            return Salesforce(folder)
+        if kind == "topics":
+            return Topics(folder, topics=_split(options["topics"]), threshold=threshold)
+        return Classifier(name, folder, labels=_split(options["labels"]), threshold=threshold)
+
+
+def _read_options(kind: str, value: str, query: str) -> dict[str, str]:
+    if kind not in OPTIONS:
+        raise LoadError(f"The checkers are {', '.join(OPTIONS)}.{suggestion(kind, OPTIONS)}")
+    defaults = OPTIONS[kind] | {"timeout": str(TIMEOUT_SECONDS)}
+    given = dict(parse_qsl(query, strict_parsing=True))
+    for option in given:
+        if option not in defaults:
+            raise LoadError(f"Its options are {', '.join(defaults)}.{suggestion(option, defaults)}")
+    if value:
+        first_option = next(iter(defaults))
+        given[first_option] = value
+    return defaults | given
+
+
+def _split(listed: str) -> list[str]:
+    return [word.strip() for word in listed.split(",") if word.strip()]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -22,7 +22,7 @@ from budwood.api import Model
 from budwood.errors import BudwoodError, UnknownAdapterError, needs_extra
 from budwood.server import openai, tgi
 from budwood.server.access import PLAYGROUND, Access, AccessCheck, holds_key
-from budwood.server.bodies import documented, parse_body, read_bytes, validate
+from budwood.server.bodies import TOP_LEVEL, documented, parse_body, read_bytes, validate
 from budwood.server.call import Call, Json
 from budwood.server.errors import CLIENT_HUNG_UP, HttpError, error_response
 from budwood.server.exchange import Exchange
@@ -31,8 +31,11 @@ from budwood.server.openai_requests import ChatBody, CompletionBody
 from budwood.server.service import Service
 from budwood.settings import MAX_QUEUE
 
+if TYPE_CHECKING:
+    from fastapi.telemetry import TelemetryConfig
+
 HEALTH_PATHS = ("/health", "/ping", "/")
-NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
+NO_TELEMETRY: "TelemetryConfig" = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 class UnloadBody(BaseModel):
@@ -53,7 +56,8 @@ def import_playground() -> ModuleType:
 def make_app(model: Model, access: Access | None, max_queue: int = MAX_QUEUE, with_playground: bool = False) -> FastAPI:
     """`access` is None for a replica, whose callers have been checked already."""
     app = FastAPI(title="budwood", version=__version__, redoc_url=None, telemetry=NO_TELEMETRY)
-    app.state.service = service = Service(model, max_queue)
+    service = Service(model, max_queue)
+    app.state.service = service
     _add_generation(app, service)
     _add_information(app, service)
     _add_administration(app, service, access.admin_key if access else None)
@@ -118,8 +122,8 @@ def _add_generation(app: FastAPI, service: Service) -> None:
         add_choice(path, summary, lambda _: protocol, body)
 
     tgi_body = documented(tgi.GenerateBody, "parameters")
-    add("/v1/completions", "OpenAI: complete a text", openai.CompletionCall, documented(CompletionBody, ""))
-    add("/v1/chat/completions", "OpenAI: answer a chat", openai.ChatCall, documented(ChatBody, ""))
+    add("/v1/completions", "OpenAI: complete a text", openai.CompletionCall, documented(CompletionBody, TOP_LEVEL))
+    add("/v1/chat/completions", "OpenAI: answer a chat", openai.ChatCall, documented(ChatBody, TOP_LEVEL))
     add("/generate", "TGI: generate", tgi.GenerateCall, tgi_body)
     add("/generate_stream", "TGI: stream", tgi.GenerateStreamCall, tgi_body)
     add("/", "TGI: generate, in an array or as a stream", tgi.RootCall, tgi_body)
@@ -147,7 +151,7 @@ def _add_information(app: FastAPI, service: Service) -> None:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def card(name: str) -> dict[str, Any]:
+    def model_entry(name: str) -> Json:
         parent = None if name == model.base.finetune.name else model.base.finetune.name
         return {
             "id": name,
@@ -160,17 +164,17 @@ def _add_information(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models", summary="OpenAI: the model, its base and every adapter")
     def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card(name) for name in model.adapters.names()]})
+        return JSONResponse({"object": "list", "data": [model_entry(name) for name in model.adapters.names()]})
 
     @app.get("/v1/models/{name:path}", summary="OpenAI: one of them")
     def one_model(name: str) -> Response:
         if name not in model.adapters.names():
             raise UnknownAdapterError(f"There is no adapter {name!a:.80}.")
-        return JSONResponse(card(name))
+        return JSONResponse(model_entry(name))
 
 
 def _add_administration(app: FastAPI, service: Service, admin_key: str | None) -> None:
-    async def read_as_admin(request: Request) -> dict[str, Any]:
+    async def read_as_admin(request: Request) -> Json:
         if not admin_key:
             raise HttpError(403, "To load and unload adapters, start the server with --admin-key.")
         if not holds_key(request.headers, admin_key):

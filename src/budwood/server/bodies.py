@@ -18,6 +18,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 300_000
 READ_SECONDS = 60
 LONGEST_SHOWN_KEY = 60
+TOP_LEVEL = ""  # in place of a field's name
 
 Shape = TypeVar("Shape", bound=pydantic.BaseModel)
 
@@ -55,7 +56,7 @@ def parse_body(data: bytes) -> dict[str, Any]:
 
 def _check_values(body: dict[str, Any]) -> None:
     """A level at a time."""
-    level: list[tuple[str, Any]] = [("", body)]  # each value, with the name of the field that it is in
+    level: list[tuple[str, Any]] = [(TOP_LEVEL, body)]  # each value, with the name of the field that it is in
     count = 0
     for depth in range(MAX_DEPTH + 1):
         below: list[tuple[str, Any]] = []
@@ -83,14 +84,14 @@ def _printable(key: str) -> str:
     return key[:LONGEST_SHOWN_KEY].encode("unicode_escape").decode()
 
 
-def _check_scalar(field: str, value: Any) -> None:
+def _check_scalar(field: str, value: object) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         raise RequestError(f"{field} must be a finite number.", field)
     if isinstance(value, str) and value.encode(errors="ignore").decode() != value:
         raise RequestError(f"{field or 'A key'} holds a lone surrogate, which is not Unicode text.", field or None)
 
 
-def validate(shape: type[Shape], body: Any) -> Shape:
+def validate(shape: type[Shape], body: object) -> Shape:
     try:
         return shape.model_validate(body, strict=True)
     except pydantic.ValidationError as error:
@@ -100,7 +101,7 @@ def validate(shape: type[Shape], body: Any) -> Shape:
 
 
 def documented(shape: type[pydantic.BaseModel], settings_in: str | None = None) -> dict[str, Any]:
-    """A route's `openapi_extra`. The generation settings are listed at the top level ("") or in the named field."""
+    """A route's `openapi_extra`. The generation settings are listed at TOP_LEVEL or in the named field."""
     schema = shape.model_json_schema()
     if settings_in is not None:
         settings = pydantic.TypeAdapter(Settings).json_schema()["properties"]

@@ -26,31 +26,44 @@ class HttpError(RequestError):
 
 
 def describe_error(error: Exception, is_openai: bool) -> tuple[int, dict[str, Any]]:
-    message, field = str(error), getattr(error, "field", None)
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, HttpError):
-        status = error.status
-    elif isinstance(error, UnknownAdapterError):
-        status, field = 404, "model"
-    elif isinstance(error, RequestError | LoadError):
-        status = 400 if is_openai else 422
-    elif isinstance(error, EngineError):
-        status = 503
-    else:
-        log.error("A request failed.", exc_info=error)
-        status, message = 500, message if isinstance(error, BudwoodError) else "The server failed. Its log says why."
+    """Its status, and the body of the reply."""
+    status, message = _status_and_message(error, is_openai)
     message = message.encode(errors="backslashreplace").decode()
-    if isinstance(error, UnsafeError) and not is_openai:
-        verdicts = [asdict(verdict) for verdict in error.verdicts]
-        return status, {"error": message, "error_type": "content_filter", "verdicts": verdicts}
-    if not is_openai:
-        return status, {"error": message, "error_type": TGI_TYPES.get(status, "validation")}
+    body = _openai_body(error, status, message) if is_openai else _tgi_body(error, status, message)
+    return status, body
+
+
+def _status_and_message(error: Exception, is_openai: bool) -> tuple[int, str]:
+    if isinstance(error, HTTPException):
+        return error.status_code, error.detail
+    if isinstance(error, HttpError):
+        return error.status, str(error)
+    if isinstance(error, UnknownAdapterError):
+        return 404, str(error)
+    if isinstance(error, RequestError | LoadError):
+        return (400 if is_openai else 422), str(error)
+    if isinstance(error, EngineError):
+        return 503, str(error)
+    log.error("A request failed.", exc_info=error)
+    message = str(error) if isinstance(error, BudwoodError) else "The server failed. Its log says why."
+    return 500, message
+
+
+def _openai_body(error: Exception, status: int, message: str) -> dict[str, Any]:
     kind = OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = "model_not_found" if isinstance(error, UnknownAdapterError) else None
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+    details = {"message": message, "type": kind, "param": getattr(error, "field", None), "code": None}
+    if isinstance(error, UnknownAdapterError):
+        details |= {"param": "model", "code": "model_not_found"}
+    return {"error": details}
+
+
+def _tgi_body(error: Exception, status: int, message: str) -> dict[str, Any]:
+    if isinstance(error, UnsafeError):
+        verdicts = [asdict(verdict) for verdict in error.verdicts]
+        return {"error": message, "error_type": "content_filter", "verdicts": verdicts}
+    return {"error": message, "error_type": TGI_TYPES.get(status, "validation")}
 
 
 def error_response(error: Exception, path: str) -> JSONResponse:
-    status, body = describe_error(error, path.startswith("/v1/"))
+    status, body = describe_error(error, is_openai=path.startswith("/v1/"))
     return JSONResponse(body, status, getattr(error, "headers", None))

@@ -41,7 +41,7 @@ class Body(BaseModel):
         options |= {ours: given[theirs] for theirs, ours in RENAMED.items() if theirs in given}
         if (self.n or 1) > 1 and "num_beams" not in given:
             options.setdefault("do_sample", True)
-        return options | _format(self.response_format or {"type": "text"})
+        return options | _grammar_options(self.response_format or {"type": "text"})
 
     @contextmanager
     def naming_own_fields(self) -> Iterator[None]:
@@ -51,15 +51,18 @@ class Body(BaseModel):
         except RequestError as error:
             given = {name for name, value in self if value is not None}
             names = {"inputs": "prompt" if "prompt" in given else "messages"}
-            names |= {"json_schema": "response_format"} if self.response_format else {}
+            if self.response_format:
+                names["json_schema"] = "response_format"
             names |= {ours: theirs for theirs, ours in RENAMED.items() if theirs in given}
             if error.field not in names:
                 raise
-            raise RequestError(str(error).replace(error.field, names[error.field]), names[error.field]) from error
+            their_name = names[error.field]
+            raise RequestError(str(error).replace(error.field, their_name), their_name) from error
 
 
-def _format(asked: Mapping[str, Any]) -> dict[str, Any]:
-    kind, nested = asked.get("type"), asked.get("json_schema")
+def _grammar_options(asked: Mapping[str, Any]) -> dict[str, Any]:
+    kind = asked.get("type")
+    nested = asked.get("json_schema")
     if kind == "text":
         return {}
     if kind in ("json_object", "json"):  # huggingface_hub sends its schema as `value`

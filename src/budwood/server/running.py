@@ -14,12 +14,14 @@ from budwood.errors import BudwoodError
 log = logging.getLogger("budwood")
 
 DRAIN_SECONDS = 300
+KEEP_ALIVE_SECONDS = 75
 SWITCH_SECONDS = 0.0005  # a step waits so long for the GIL, many times over, while another thread builds a large reply
 
 
 def bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a taken port is known at once. Connections are refused until `run`."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
@@ -30,15 +32,15 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def address(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def make_server(app: FastAPI) -> uvicorn.Server:
     app.state.server = uvicorn.Server(
         uvicorn.Config(
             app, log_level="warning", access_log=False, ws="none", server_header=False, proxy_headers=False,
-            timeout_keep_alive=75, timeout_graceful_shutdown=DRAIN_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=DRAIN_SECONDS,
         )
     )  # fmt: skip
     return app.state.server

@@ -27,7 +27,7 @@ def read_messages(given: Sequence[Any]) -> list[Message]:
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(given)]
 
 
-def _read_message(given: Any, where: str) -> Message:
+def _read_message(given: object, where: str) -> Message:
     if not isinstance(given, Mapping) or given.get("role") not in ROLES:
         raise RequestError(f"{where} needs a role, which is one of {', '.join(ROLES)}.", "messages")
     message = {key: value for key, value in given.items() if value is not None}
@@ -43,20 +43,21 @@ def _read_message(given: Any, where: str) -> Message:
             message["tool_calls"] = [call | {"function": _read_call(call["function"])} for call in calls]
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise RequestError(f"Each tool call in {where} needs a name and JSON arguments.", "messages") from error
-    return message | {"role": "system" if message["role"] == "developer" else message["role"], "content": content}
+    role = "system" if message["role"] == "developer" else message["role"]
+    return message | {"role": role, "content": content}
 
 
 def _read_call(function: Mapping[str, Any]) -> dict[str, Any]:
     arguments = function["arguments"]
-    return {
-        "name": function["name"],
-        "arguments": json.loads(arguments or "{}") if isinstance(arguments, str) else arguments,
-    }
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments or "{}")
+    return {"name": function["name"], "arguments": arguments}
 
 
 class ChatFormat:
     def __init__(self, templates: Mapping[str, str], codec: Codec) -> None:
-        self.templates, self._codec = templates, codec
+        self.templates = templates
+        self._codec = codec
 
     def render(self, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any]) -> str:
         if "default" not in self.templates:
@@ -69,7 +70,7 @@ class ChatFormat:
             messages = with_system(messages, TOOLS_NOTE.format(tools=listed))
         values = {"add_generation_prompt": True, "documents": None, **variables, **self._codec.special_tokens}
         values["tools"] = tools
-        if messages[0]["role"] == "system" and messages[1:] and not self._shows_system(source, values):
+        if messages[0]["role"] == "system" and len(messages) > 1 and not self._shows_system(source, values):
             system, first, *rest = messages
             messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
         return self._render(source, values, messages)
@@ -90,8 +91,10 @@ class ChatFormat:
         """The control token that the template puts right after an assistant's text, if any."""
         probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PROBE}]
         with suppress(RequestError):
-            after = self.render(probe, None, {"add_generation_prompt": False}).partition(PROBE)[2]
-            return [token for token in self._codec.encode(after.lstrip())[:1] if token in self._codec.controls]
+            _, _, after = self.render(probe, tools=None, variables={"add_generation_prompt": False}).partition(PROBE)
+            following = self._codec.encode(after.lstrip())
+            if following and following[0] in self._codec.controls:
+                return [following[0]]
         return []
 
 
@@ -99,7 +102,7 @@ class ChatFormat:
 def _takes_parts(source: str) -> bool:
     """Some templates show content only if it is a list of parts, and drop a string in silence."""
 
-    def shows(content: Any) -> bool:
+    def shows(content: str | list[dict[str, str]]) -> bool:
         with suppress(RequestError):
             values = {"messages": [{"role": "user", "content": content}], "bos_token": "", "eos_token": ""}
             return PROBE in render(CHAT, source, values)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from budwood.errors import RequestError, first_line
@@ -19,12 +20,12 @@ class _GenerationBlock(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Any) -> Any:
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
         next(parser.stream)
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -49,7 +50,7 @@ def render(environment: jinja2.Environment, source: str, values: Mapping[str, An
     try:
         return _compile(environment, source).render(values)
     except Exception as error:  # a template can raise whatever its expressions can
-        kind, field = ("chat", "messages") if environment is CHAT else ("recipe's", "inputs")
-        raise RequestError(
-            f"The {kind} template refuses this input: {unmarked(first_line(error)):.300}", field
-        ) from error
+        cause = f"{unmarked(first_line(error)):.300}"
+        if environment is CHAT:
+            raise RequestError(f"The chat template refuses this input: {cause}", "messages") from error
+        raise RequestError(f"The recipe's template refuses this input: {cause}", "inputs") from error
