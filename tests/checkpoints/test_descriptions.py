@@ -1,5 +1,6 @@
 """Tokenizers and configs are read as transformers read them in training, whatever was loaded before."""
 
+import base64
 import json
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoTokenizer
 import budwood
 from budwood.checkpoints.description import describe
 from budwood.checkpoints.locate import locate
+from budwood.text.codec import Codec
 
 TEXTS = ["Hello the object.\n\nThe type", " the value", "<s>the name<|im_end|> of 1234"]
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -108,3 +110,53 @@ def test_what_trusted_code_gives_is_never_stale(tiny, tmp_path, monkeypatch):
             f"    def to_dict(self):\n        return super().to_dict() | {{'value': {value}}}\n"
         )
         assert describe(locate(base), remote_code=True).config["value"] == value
+
+
+def save_tekken(folder, controls):
+    """Its 30 control tokens come first, then the bytes, then "th" and "the". "he" is beyond the vocabulary's size."""
+    pieces = [bytes([byte]) for byte in range(256)] + [b"th", b"the", b"he"]
+    tekken = {
+        "config": {"pattern": r"\p{L}+|.", "default_vocab_size": 30 + 258, "default_num_special_tokens": 30},
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(piece).decode()} for rank, piece in enumerate(pieces)],
+    }
+    if controls:
+        tekken["special_tokens"] = [{"rank": rank, "token_str": text} for rank, text in enumerate(controls)]
+    (folder / "tekken.json").write_text(json.dumps(tekken), "utf-8-sig")
+
+
+@pytest.fixture
+def with_mistral_common(tmp_path, monkeypatch):
+    """transformers finds it installed, and importing it fails."""
+    packages = tmp_path / "packages"
+    (packages / "mistral_common-9.0.dist-info").mkdir(parents=True)
+    (packages / "mistral_common-9.0.dist-info/METADATA").write_text("Name: mistral_common\nVersion: 9.0\n")
+    (packages / "mistral_common.py").write_text("raise SystemExit('mistral-common was imported')")
+    monkeypatch.setenv("PYTHONPATH", str(packages), prepend=":")
+
+
+@pytest.mark.parametrize(
+    ("controls", "instruction_id"), [(None, 3), (["<unk>", "<s>", "</s>", "<pad>", "[INST]"], 4)], ids=["old", "new"]
+)
+def test_a_folder_with_only_tekken(tmp_path, with_mistral_common, controls, instruction_id):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3"}')
+    (tmp_path / "params.json").write_text("never read")
+    save_tekken(tmp_path, controls)
+    description = describe(locate(tmp_path))
+    codec = Codec(description)
+    expected = [1, instruction_id, 30 + 257, *(30 + byte for byte in b" he")]
+    assert codec.framed(codec.encode("[INST]the he")) == expected
+    assert codec.eos_id == 2
+    assert description.chat_templates == {}
+
+
+def test_tokenizer_json_comes_before_tekken_and_a_processor_may_keep_the_template(tmp_path, with_mistral_common):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral3"}')
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path)
+    save_tekken(tmp_path, None)
+    (tmp_path / "processor_config.json").write_text('{"chat_template": "{{ messages }}"}')
+    description = describe(locate(tmp_path))
+    expected = AutoTokenizer.from_pretrained(tmp_path)(TEXTS, add_special_tokens=False).input_ids
+    assert [Codec(description).encode(text) for text in TEXTS] == expected
+    assert description.chat_templates == {"default": "{{ messages }}"}

@@ -15,6 +15,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from budwood import cache
+from budwood.checkpoints import tekken
 from budwood.checkpoints.files import OpenFile, find_files
 from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError, first_line
@@ -23,8 +24,9 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "spiece.m
 TOKENIZER_FILES = (
     "tokenizer*.json", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "tekken*.json", "vocab*.json", "vocab*.txt",
     "merges.txt", "special_tokens_map.json", "added_tokens.json",
-    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "processor_config.json",
 )  # fmt: skip
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")  # where a wrapper may keep its chat template
 CONFIG_FILES = ("config.json", "config.*.json")
 LIBRARIES = ("transformers", "tokenizers", "sentencepiece")  # each has a part in the result
 
@@ -49,7 +51,8 @@ def describe(source: Source, remote_code: bool = False, base: Description | None
     model_files = {**(base.model_files if base else _read_files(source, CONFIG_FILES)), **code}
     files = {**files, **model_files}
     hashes = [(name, hashlib.sha256(files[name]).digest()) for name in sorted(files)]
-    key = cache.digest([version(name) for name in LIBRARIES], Path(__file__).read_bytes(), remote_code, hashes)
+    own_code = [Path(file).read_bytes() for file in (__file__, tekken.__file__)]
+    key = cache.digest([version(name) for name in LIBRARIES], own_code, remote_code, hashes)
     if base and key == base.key:
         return base
     runs_code = remote_code and any(b"auto_map" in files[name] for name in files if name.endswith("config.json"))
@@ -91,39 +94,62 @@ def _describe_copy(source: Source, files: Files, runs_code: bool) -> bytes:
 
 
 def _ask_transformers(source: Source, remote_code: bool) -> dict[str, Any]:
+    """The fields of a `Description`."""
+    has_tekken = (source.folder / tekken.TEKKEN_FILE).is_file()
     if not remote_code:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # halves the time of the import
-    from transformers import AutoConfig, AutoTokenizer
+        _hide_package("torch")  # halves the time of the import
+    if has_tekken or not remote_code:
+        _hide_package("mistral_common")  # transformers would prefer its tokenizers, which have no tokenizer.json form
+    from transformers import AutoTokenizer
 
-    folder = source.folder
-    found: dict[str, Any] = {"tokenizer": None, "special_tokens": {}}
+    found: dict[str, Any] = {"config": _full_config(source, remote_code), "tokenizer": None, "special_tokens": {}}
+    has_vocabulary = any((source.folder / name).is_file() for name in VOCABULARY_FILES)
+    if has_vocabulary or has_tekken:
+        settings = {} if has_vocabulary else tekken.prepare_tekken(source)
+        tokenizer = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=remote_code, **settings)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise LoadError("its tokenizer has no tokenizer.json form.")
+        found["tokenizer"] = tokenizer.backend_tokenizer.to_str()
+        found["special_tokens"] = tokenizer.special_tokens_map
+        templates = tokenizer.chat_template
+    elif (source.folder / "chat_template.jinja").is_file():
+        templates = (source.folder / "chat_template.jinja").read_text("utf-8")
+    else:
+        templates = source.read_json("tokenizer_config.json").get("chat_template")
+    for file in PROCESSOR_FILES:
+        templates = templates or source.read_json(file).get("chat_template")
+    return found | {"chat_templates": _by_name(templates or {})}
+
+
+def _hide_package(name: str) -> None:
+    sys.modules[name] = None  # type: ignore[assignment]
+
+
+def _full_config(source: Source, remote_code: bool) -> dict[str, Any]:
+    from transformers import AutoConfig
+
     try:
-        found["config"] = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code).to_dict()
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=remote_code).to_dict()
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise LoadError("it runs its own Python code. If you trust that, pass --trust-remote-code.") from error
         raise
-    found["config"].pop("_name_or_path", None)  # the temporary folder
-    if any((folder / name).is_file() for name in VOCABULARY_FILES):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote_code)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise LoadError("its tokenizer has no tokenizer.json form.")
-        found["tokenizer"], found["special_tokens"] = tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map
-        templates = tokenizer.chat_template
-    else:
-        templates, file = source.read_json("tokenizer_config.json").get("chat_template"), folder / "chat_template.jinja"
-        templates = file.read_text("utf-8") if file.is_file() else templates
-    templates = templates or source.read_json("chat_template.json").get("chat_template") or {}
-    if isinstance(templates, list):
+    config.pop("_name_or_path", None)  # the temporary folder
+    return config
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    """Files hold one template, a list of named ones, or a mapping."""
+    if isinstance(templates, str):
+        templates = {"default": templates}
+    elif isinstance(templates, list):
         templates = {entry["name"]: entry["template"] for entry in templates}
-    templates = {"default": templates} if isinstance(templates, str) else templates
-    return found | {"chat_templates": {name: text.removeprefix("\ufeff") for name, text in templates.items()}}
+    return {name: text.removeprefix("\ufeff") for name, text in templates.items()}
 
 
 if __name__ == "__main__":
     try:
-        print(
-            "\n" + json.dumps(_ask_transformers(Source("it", Path(sys.argv[1])), "trust" in sys.argv[2:]), default=str)
-        )
+        fields = _ask_transformers(Source("it", Path(sys.argv[1])), remote_code="trust" in sys.argv[2:])
+        print("\n" + json.dumps(fields, default=str))
     except Exception as error:
         sys.exit("\n" + first_line(error))
