@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 
+from budwood.checkpoints.locate import Source
 from budwood.checkpoints.tensors import Tensors
 
 
@@ -26,13 +27,25 @@ class _Unread:
         return data.view(self.dtype).reshape(values.shape)[index]
 
 
+def read_config(source: Source, remote_code: bool) -> Any:
+    return transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=remote_code)
+
+
+def outline_of(auto_class: Any, config: Any, remote_code: bool) -> Any:
+    """The model with no weights. It shows the class, the shapes, and which part of the config the class takes."""
+    with torch.device("meta"):
+        return auto_class.from_config(config, trust_remote_code=remote_code)
+
+
 def load_pretrained(auto_class: Any, tensors: Tensors, remote_code: bool = False, **options: Any) -> tuple[Any, Any]:
+    outline = outline_of(auto_class, read_config(tensors.source, remote_code), remote_code)
+    return fill_outline(outline, tensors, **options)
+
+
+def fill_outline(outline: Any, tensors: Tensors, **options: Any) -> tuple[Any, Any]:
     """The model, and transformers' report on its tensors. `options` are those of `from_pretrained`."""
     transformers.logging.disable_progress_bar()
     folder = tensors.source.folder
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
-    with torch.device("meta"):  # only to learn the class, and which part of the config it takes
-        outline = auto_class.from_config(config, trust_remote_code=remote_code)
     if outline.can_generate() and (folder / "generation_config.json").is_file():
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
     else:

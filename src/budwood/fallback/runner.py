@@ -1,16 +1,16 @@
 """One transformers cache for each sequence, run one at a time."""
 
 import copy
-import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from budwood.backends.interface import Chunk, Logits
 from budwood.engine.runner import Adapter, Cache, PageUse
-from budwood.fallback.model import TorchAdapter
+from budwood.errors import BudwoodError
+from budwood.fallback.adapters import TorchAdapter
+from budwood.fallback.state import advance
 
 NO_ROWS = Logits(np.zeros((0, 0), np.float32))
 
@@ -21,7 +21,7 @@ class TorchCache:
         self._adapter = adapter
         self._reserved_tokens = 0
         self._state: Any = None  # transformers' own cache
-        self._state_tokens = 0
+        self._computed_tokens = 0
         self._shares_state = False  # with a fork, so it is copied before it changes
         self.tokens: list[int] = []
 
@@ -29,7 +29,7 @@ class TorchCache:
         """There is no prefix cache on this path."""
 
     def reserve(self, length: int) -> bool:
-        more = max(0, length - self._reserved_tokens)
+        more = max(0, length + self._runner.state_tokens - self._reserved_tokens)
         if more > self._runner.free_tokens:
             return False
         self._runner.free_tokens -= more
@@ -52,35 +52,36 @@ class TorchCache:
         self._reserved_tokens = 0
         self._state = None
 
-    @torch.no_grad()
     def compute(self, scored_rows: int) -> Logits:
         """A whole prompt, or one more token: the two ways in which `generate` calls a model, so all support them."""
-        if self._state is None or len(self.tokens) > self._state_tokens + 1:
+        if self._state is None or len(self.tokens) > self._computed_tokens + 1:
             self._state = None
-            self._state_tokens = 0
+            self._computed_tokens = 0
         elif self._shares_state:
             self._state = copy.deepcopy(self._state)
         self._shares_state = False
 
-        module = self._adapter.module
-        accepted = inspect.signature(module.forward).parameters
-        state_name = "cache_params" if "cache_params" in accepted else "past_key_values"
-        arguments = {state_name: self._state}
-        if "logits_to_keep" in accepted:
-            arguments["logits_to_keep"] = scored_rows
-        ids = torch.tensor([self.tokens[self._state_tokens :]], device=module.device)
-        output = module(input_ids=ids, use_cache=True, **arguments)
-        self._state = output.get(state_name)
-        self._state_tokens = len(self.tokens)
-        return Logits(output.logits[0, -scored_rows:].float().cpu().numpy())
+        step = advance(
+            self._adapter.module, self.tokens, state=self._state, start=self._computed_tokens, scored_rows=scored_rows
+        )
+        self._state = step.state
+        self._computed_tokens = len(self.tokens)
+        return Logits(step.logits.float().cpu().numpy())
 
 
 class TorchRunner:
     speculates = False
     max_rows = 256
 
-    def __init__(self, context: int, kv_tokens: int) -> None:
-        self.context = min(context, kv_tokens)
+    def __init__(self, context: int, kv_tokens: int, state_tokens: int = 0) -> None:
+        """`state_tokens` is the room that each sequence's recurrent state takes, whatever its length."""
+        if kv_tokens <= state_tokens:
+            raise BudwoodError(
+                f"The KV memory has room for {kv_tokens} tokens, but one sequence's recurrent state takes as much as"
+                f" {state_tokens}. Raise --kv-memory."
+            )
+        self.context = min(context, kv_tokens - state_tokens)
+        self.state_tokens = state_tokens
         self.free_tokens = kv_tokens
         self._kv_tokens = kv_tokens
 
@@ -89,7 +90,7 @@ class TorchRunner:
         return TorchCache(self, adapter)
 
     def can_hold(self, lengths: Iterable[int]) -> bool:
-        return sum(lengths) <= self._kv_tokens
+        return sum(length + self.state_tokens for length in lengths) <= self._kv_tokens
 
     def page_use(self) -> PageUse:
         return PageUse()  # it has no pages
