@@ -2,11 +2,16 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
 
 from benchmarks import accuracy, fixtures, peer_setup, servers
 from benchmarks.workloads import STANDARD, measure, over_http, warm_up
@@ -14,42 +19,89 @@ from budwood.checkpoints.locate import locate
 from budwood.machine import usable_cores
 
 RESULTS = fixtures.WORK / "results"
+SLOT_STEP_TOKENS = 256  # llama.cpp rounds each slot's context up to this
+SPARE_TOKENS = 16  # for a start token, and guesses
+
+
+class Setting(NamedTuple):
+    """One way to run an engine. On each workload, the engine's best setting counts."""
+
+    run: Callable  # (given, base, workload names, run numbers) -> a report
+    workloads: list[str]
+
+
+class Contender(NamedTuple):
+    settings: list[Setting]  # the first gives the peak memory and the time to start
+    kl: Callable | None
+    essential: bool = False
 
 
 def _served(server, choose, names, runs):
     with server as running:
         ask = over_http(running.port, choose)
         warm_up(ask)
-        measured = [{name: measure(STANDARD[name], run, ask) for name in names} for run in range(runs)]
+        measured = [{name: measure(STANDARD[name], run, ask) for name in names} for run in runs]
         by_name = {name: [run[name] for run in measured] for name in names}
         return {"runs": by_name, "start_seconds": running.start_seconds, "peak_bytes": servers.memory(running.pid)}
 
 
-def budwood(given, base, names, *options):
+def _joined(reports):
+    """One report from several starts of the same engine."""
+    runs = {}
+    for report in reports:
+        for name, figures in report["runs"].items():
+            runs.setdefault(name, []).extend(figures)
+    return {
+        "runs": runs,
+        "start_seconds": statistics.median(report["start_seconds"] for report in reports),
+        "peak_bytes": max(report["peak_bytes"] for report in reports),
+    }
+
+
+def budwood(given, base, names, runs, *, options=()):
     import budwood
 
     budwood.load(base, quantize=given.quantize).close()  # like the peers' files, its cache is made beforehand
     adapters = ["--adapter-dir", fixtures.adapters(base)] * given.adapters
     environment = os.environ | ({"BUDWOOD_ISA": "avx2"} if given.avx2 else {})
     server = servers.budwood(base, "--quantize", given.quantize, *adapters, *options, env=environment)
-    return _served(server, lambda number: {"model": f"a{number}"} if given.adapters else {}, names, given.runs)
+    return _served(server, lambda number: {"model": f"a{number}"} if given.adapters else {}, names, runs)
 
 
-def llama_cpp(given, base, names, kind, *options):
+def _slot_tokens(base, names, runs):
+    """The context that the longest of these requests needs."""
+    tokenizer = Tokenizer.from_pretrained(base)
+    longest = max(
+        len(tokenizer.encode(prompt)) + STANDARD[name].new_tokens
+        for name in names
+        for run in runs
+        for _, prompt in STANDARD[name].prompts(run)
+    )
+    return math.ceil((longest + SPARE_TOKENS) / SLOT_STEP_TOKENS) * SLOT_STEP_TOKENS
+
+
+def llama_cpp(given, base, names, runs, *, kind, options=()):
+    """It takes its whole context at the start, so each number of clients gets a server with just enough."""
     command = [peer_setup.llama_cpp(given.avx2) / "llama-server", "-m", peer_setup.gguf(base, kind), *options]
-    command += ["-t", usable_cores(), "-np", 16, "-c", 24576, "--cache-ram", 0]
+    command += ["-t", usable_cores(), "--cache-ram", 0]
+    command += ["--load-mode", "none"]  # a mapped file would stay resident beside the repacked weights
     if given.adapters:
         command += ["--lora", ",".join(map(str, peer_setup.gguf_adapters(base))), "--lora-init-without-apply"]
 
     def choose(number):
         return {"lora": [{"id": number, "scale": 1}]} if given.adapters else {}
 
-    return _served(servers.running(*command), choose, names, given.runs)
+    reports = []
+    for clients in sorted({STANDARD[name].clients for name in names}):
+        alike = [name for name in names if STANDARD[name].clients == clients]
+        server = servers.running(*command, "-np", clients, "-c", clients * _slot_tokens(base, alike, runs))
+        reports.append(_served(server, choose, alike, runs))
+    return _joined(reports)
 
 
-def _in_process(given, python, peer, arguments, names):
+def _in_process(given, python, peer, arguments, names, runs):
     environment = os.environ | ({"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"} if given.avx2 else {})
-    order = json.dumps([peer, arguments, names, given.runs], default=str)
+    order = json.dumps([peer, arguments, names, runs], default=str)
     done = subprocess.run(
         [python, "-m", "benchmarks.peers_in_process", "time", order],
         stdout=subprocess.PIPE,
@@ -59,35 +111,87 @@ def _in_process(given, python, peer, arguments, names):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def openvino(given, base, names, bits, lookup):
+def openvino(given, base, names, runs, *, bits, lookup):
     arguments = [peer_setup.openvino_export(base, bits), given.adapters and fixtures.adapters(base), lookup]
-    return _in_process(given, peer_setup.openvino() / "python", "openvino", arguments, names)
+    return _in_process(given, peer_setup.openvino() / "python", "openvino", arguments, names, runs)
 
 
-def transformers(given, base, names):
+def transformers(given, base, names, runs):
     arguments = [locate(base).folder, given.adapters and fixtures.adapters(base)]
-    return _in_process(given, sys.executable, "transformers", arguments, names)
+    return _in_process(given, sys.executable, "transformers", arguments, names, runs)
+
+
+def _all_contenders(base, quantize):
+    bits = 8 if quantize == "int8" else 4
+    kind = f"Q{bits}_0"
+    plain = [name for name in STANDARD if name != "grounded"]
+    own_kl = partial(accuracy.of_budwood, base, quantize)
+    everyone = {
+        "budwood": Contender([Setting(budwood, list(STANDARD))], own_kl, essential=True),
+        "budwood, no speculation": Contender(
+            [Setting(partial(budwood, options=["--no-speculate"]), ["solo", "grounded"])], own_kl
+        ),
+        f"OpenVINO int{bits}": Contender(
+            [
+                Setting(partial(openvino, bits=bits, lookup=0), plain),
+                Setting(partial(openvino, bits=bits, lookup=8), ["solo", "grounded"]),
+            ],
+            partial(accuracy.of_openvino, base, bits),
+            essential=True,
+        ),
+        f"llama.cpp {kind}": Contender(
+            [
+                Setting(partial(llama_cpp, kind=kind), plain),
+                Setting(partial(llama_cpp, kind=kind, options=["--spec-type", "ngram-simple"]), ["grounded"]),
+            ],
+            partial(accuracy.of_llama_cpp, base, kind),
+            essential=True,
+        ),
+    }
+    if bits == 4:  # the two workloads show which format is faster for memory, and which for arithmetic
+        everyone["llama.cpp Q4_K_M"] = Contender(
+            [Setting(partial(llama_cpp, kind="Q4_K_M"), ["solo", "prompt"])],
+            partial(accuracy.of_llama_cpp, base, "Q4_K_M"),
+        )
+    everyone["transformers + PEFT"] = Contender([Setting(transformers, ["solo", "prompt"])], kl=None)
+    return everyone
 
 
 def contenders(given, base):
-    """For each: its measurements, of which the best counts on each workload, and how to get its KL."""
-    everything, bits = list(STANDARD), 8 if given.quantize == "int8" else 4
-    plain, run = everything[:-1], lambda engine, *arguments: partial(engine, given, base, *arguments)
-    own_kl = partial(accuracy.of_budwood, base, given.quantize)
-    yield "budwood", [run(budwood, everything)], own_kl
-    yield "budwood, no speculation", [run(budwood, ["solo", "grounded"], "--no-speculate")], own_kl
-    runs = [run(openvino, plain, bits, 0), run(openvino, ["solo", "grounded"], bits, 8)]
-    yield f"OpenVINO int{bits}", runs, partial(accuracy.of_openvino, base, bits)
-    kind = f"Q{bits}_0"
-    runs = [run(llama_cpp, plain, kind), run(llama_cpp, ["grounded"], kind, "--spec-type", "ngram-simple")]
-    yield f"llama.cpp {kind}", runs, partial(accuracy.of_llama_cpp, base, kind)
-    if bits == 4:  # the two workloads show which format is faster for memory, and which for arithmetic
-        yield (
-            "llama.cpp Q4_K_M",
-            [run(llama_cpp, ["solo", "prompt"], "Q4_K_M")],
-            partial(accuracy.of_llama_cpp, base, "Q4_K_M"),
-        )
-    yield "transformers + PEFT", [run(transformers, ["solo", "prompt"])], None
+    """Those that the options leave in, each with only the workloads that were asked for."""
+    chosen = {}
+    for engine, contender in _all_contenders(base, given.quantize).items():
+        if any(word in engine for word in given.skip) or (given.quick and not contender.essential):
+            continue
+        settings = []
+        remaining = list(given.workloads)
+        for setting in contender.settings:
+            if names := [name for name in setting.workloads if name in remaining]:
+                settings.append(setting._replace(workloads=names))
+            if given.quick:
+                remaining = [name for name in remaining if name not in names]
+        if settings:
+            chosen[engine] = contender._replace(settings=settings)
+    return chosen
+
+
+def in_turns(given, base):
+    """Each turn starts every engine afresh, one after another, on passages that no earlier turn used."""
+    chosen = contenders(given, base)
+    reports = {engine: [[] for _ in contender.settings] for engine, contender in chosen.items()}
+    for turn in range(given.turns):
+        runs = list(range(turn * given.runs, (turn + 1) * given.runs))
+        for engine, contender in chosen.items():
+            for setting, own_reports in zip(contender.settings, reports[engine], strict=True):
+                report = setting.run(given, base, setting.workloads, runs)
+                own_reports.append(report)
+                rates = {name: [round(run["rate"], 1) for run in each] for name, each in report["runs"].items()}
+                print(engine, rates, f"{report['peak_bytes'] / 1e9:.2f} GB", file=sys.stderr)
+    results = {}
+    for engine, contender in chosen.items():
+        results[engine] = _medians([_joined(own_reports) for own_reports in reports[engine]])
+        results[engine]["kl"] = contender.kl() if given.kl and contender.kl else None
+    return results
 
 
 def _medians(reports):
@@ -103,60 +207,47 @@ def fastest_peer(results, name):
     return max((workloads[name]["rate"] for workloads in peers if name in workloads), default=float("nan"))
 
 
-def table(results):
+def table(results, names):
     def cell(value, form):
         return "" if value is None else format(value, form)
 
-    head = [
-        "Tokens/s",
-        *(f"`{name}`" for name in STANDARD),
-        "KL",
-        "Peak GB",
-        "Start s",
-        "First token ms",
-        "Per token ms",
-    ]
+    other_heads = ["KL", "Peak GB", "Start s", "First token ms", "Per token ms"]
+    head = ["Tokens/s", *(f"`{name}`" for name in names), *other_heads]
     lines = [head, ["-"] * len(head)]
     for engine, row in results.items():
-        rates, solo = (
-            [cell(row["workloads"].get(name, {}).get("rate"), ".1f") for name in STANDARD],
-            row["workloads"]["solo"],
-        )
+        rates = [cell(row["workloads"].get(name, {}).get("rate"), ".1f") for name in names]
         others = [cell(row["kl"], ".4f"), f"{row['peak_bytes'] / 1e9:.2f}", f"{row['start_seconds']:.1f}"]
-        lines.append([engine, *rates, *others, cell(solo["first_token_ms"], ".0f"), cell(solo["per_token_ms"], ".1f")])
-    ratios = [
-        f"**{results['budwood']['workloads'][name]['rate'] / fastest_peer(results, name):.2f}**" for name in STANDARD
-    ]
-    lines.append(["**Times the fastest peer**", *ratios, *[""] * 5])
+        solo = row["workloads"].get("solo", {})
+        latencies = [cell(solo.get("first_token_ms"), ".0f"), cell(solo.get("per_token_ms"), ".1f")]
+        lines.append([engine, *rates, *others, *latencies])
+    if "budwood" in results:
+        own = results["budwood"]["workloads"]
+        ratios = [f"**{own[name]['rate'] / fastest_peer(results, name):.2f}**" for name in names]
+        lines.append(["**Times the fastest peer**", *ratios, *[""] * len(other_heads)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", default=["360M", "1.7B"])
+    parser.add_argument("sizes", nargs="*", default=["360M", "1.7B"], help=", ".join(fixtures.MODELS))
+    parser.add_argument("--workloads", nargs="+", choices=STANDARD, default=list(STANDARD))
     parser.add_argument("--quantize", choices=["nf4", "int8"], default="nf4")
     parser.add_argument("--adapters", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--avx2", action="store_true", help="hold every engine to AVX2")
     parser.add_argument("--kl", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=1, help="times that each engine is started")
+    parser.add_argument("--runs", type=int, default=3, help="of each workload in a turn")
+    parser.add_argument("--quick", action="store_true", help="only budwood, OpenVINO and llama.cpp, each run one way")
     parser.add_argument("--skip", action="append", default=[], help="leave out engines with this in their name")
     given = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
     for size in given.sizes:
-        name, results = f"{size}-{given.quantize}{'-bare' * (not given.adapters)}{'-avx2' * given.avx2}", {}
-        for engine, measurements, kl in contenders(given, fixtures.MODELS[size]):
-            if not any(word in engine for word in given.skip):
-                results[engine] = _medians([measure() for measure in measurements]) | {
-                    "kl": kl() if kl and given.kl else None
-                }
-                print(
-                    engine,
-                    {key: round(row["rate"], 1) for key, row in results[engine]["workloads"].items()},
-                    file=sys.stderr,
-                )
-                (RESULTS / f"{name}.json").write_text(json.dumps(results))
-        print(f"\n{name}\n\n{table(results)}", flush=True)
-    if {"360M", "1.7B"} <= set(given.sizes) and name.endswith("nf4"):
+        name = f"{size}-{given.quantize}{'' if given.adapters else '-bare'}{'-avx2' if given.avx2 else ''}"
+        results = in_turns(given, fixtures.MODELS[size])
+        (RESULTS / f"{name}.json").write_text(json.dumps(results))
+        print(f"\n{name}\n\n{table(results, given.workloads)}", flush=True)
+    complete = set(given.workloads) == set(STANDARD) and not given.quick and not given.skip
+    if complete and {"360M", "1.7B"} <= set(given.sizes) and name.endswith("nf4"):
         from benchmarks.chart import draw
 
         draw(RESULTS, RESULTS / "speed.svg")

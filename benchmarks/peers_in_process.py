@@ -74,7 +74,7 @@ def main(peer, arguments, names, runs):
     generate, batches = {"openvino": openvino, "transformers": transformers}[peer](*arguments)
     generate(STANDARD["grounded"]._replace(new_tokens=4), 0, ["Warm up."])
     report = {"start_seconds": time.perf_counter() - STARTED, "runs": {name: [] for name in names}}
-    for run in range(runs):
+    for run in runs:
         for name, load in ((name, STANDARD[name]) for name in names):
             started = time.perf_counter()
             timings = [timing for batch in batches(load, load.prompts(run)) for timing in generate(load, *batch)]
