@@ -91,8 +91,9 @@ def against_limits(base, label):
             )
         os.environ["BUDWOOD_CACHE"] = earlier
     bandwidth, most = limits()
-    read = rate * (model.base.nbytes + own - decoder.weights.embedding("embed_tokens").nbytes)
-    work = 1000 * sum(p.outputs * p.inputs for name, p in decoder.architecture.projections.items() if name != "lm_head")
+    read = rate * (model.base.nbytes + own - decoder.weights.embeddings["embed_tokens"].nbytes)
+    projections = decoder.architecture.modules.projections
+    work = 1000 * sum(one.outputs * one.inputs for name, one in projections.items() if name != "lm_head")
     spare = peak - model.base.nbytes - own - 1024 * model.base.kv_bytes_per_token
     say(
         f"{label}: decoding, no speculation",

@@ -63,7 +63,7 @@ def of_budwood(base, folder, quantize, cases):
         def generate(prompts, names, tokens):
             model.generate_many(prompts, adapter=names, max_new_tokens=tokens, **SAMPLED)
 
-        unread_bytes = model.base.runner.decoder.weights.embedding("embed_tokens").nbytes
+        unread_bytes = model.base.runner.decoder.weights.embeddings["embed_tokens"].nbytes
         step_bytes = model.base.nbytes - unread_bytes + model.adapters.get("a0").adapter.nbytes
         return [rate(generate, case) for case in cases], step_bytes
 

@@ -76,7 +76,8 @@ def gguf_adapters(base):
 
 
 def openvino():
-    return environment("openvino", "openvino-genai", "optimum-intel", "nncf")
+    """Later releases of transformers export a mixture that computes every expert, at half the speed."""
+    return environment("openvino", "openvino-genai", "optimum-intel", "nncf", "transformers<5.13")
 
 
 def openvino_export(base, bits):

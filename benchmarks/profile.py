@@ -1,18 +1,20 @@
 """Splits a step into its parts, each beside the least time that the machine allows."""
 
 import argparse
-import math
 import statistics
 import time
 from typing import NamedTuple
+
+import numpy as np
 
 import budwood
 from benchmarks import fixtures
 from benchmarks.limits import limits
 from benchmarks.workloads import SAMPLED
 from budwood.backends.cpu.pool import Pool
-from budwood.backends.interface import PAGE_TOKENS, Chunk
-from budwood.decoder.architecture import HEAD
+from budwood.backends.interface import Chunk, PageKind
+from budwood.backends.operations import Attention
+from budwood.decoder.modules import HEAD
 from budwood.engine.sampling import candidates, draw
 from budwood.machine import usable_cores
 from budwood.settings import Settings
@@ -21,13 +23,15 @@ MAX_SCORED_ROWS = 8  # of a sequence
 FLOAT_COST = 4  # int8 multiply-adds that take as long as one of float32
 LORA_VALUE_BYTES = 2
 HEAD_STEPS = 2  # the last of the plan: its adapters' `shrink`, and its own
-PARTS = {  # by kernel; the others count as norms
+PARTS = {  # by kernel; the others, such as routing, count as norms
     "linear": "matmul",
     "activated_linear": "matmul",
     "shrink": "matmul",
     "store": "attention",
     "attend": "attention",
     "attend_apart": "attention",
+    "convolve": "attention",
+    "delta_net": "attention",
 }
 
 
@@ -79,16 +83,27 @@ def measure(model, case):
     """Milliseconds, by part."""
     decoder = model.base.runner.decoder
     plan = decoder.program.plan
-    sequence_pages = math.ceil((case.context + case.rows) / PAGE_TOKENS)
-    for page in range(case.sequences * sequence_pages):  # untouched pages would all be one page of zeros
-        decoder.program.copy_page(0, page)
+    runner = model.base.runner
+    random = np.random.default_rng(0)
+    caches = []
 
     def runs(adapter_names):
+        """Each sequence has its own tokens, so that they choose different experts. Its context is not computed."""
+        while caches:
+            caches.pop().free()
         chunks = []
-        for index, name in enumerate(adapter_names):
-            cache = model.base.runner.open(model.adapters.get(name).adapter, tenant="")
-            cache.pages = range(index * sequence_pages, (index + 1) * sequence_pages)
-            chunks.append(Chunk(cache, [9] * case.rows, first_position=case.context, scored_rows=case.scored_rows))
+        for name in adapter_names:
+            cache = runner.open(model.adapters.get(name).adapter, tenant="")
+            caches.append(cache)
+            tokens = random.integers(100, 5000, case.context + case.rows).tolist()
+            for start in range(0, case.context, runner.max_rows):
+                cache.reserve(len(tokens))
+                cache.end_step(Chunk(cache, tokens[start : min(start + runner.max_rows, case.context)], start))
+            cache.reserve(len(tokens))
+            for kind in runner.memory.pools.keys() - {PageKind.RECURRENT}:
+                for page in cache.pages(kind):  # untouched pages would all be one page of zeros
+                    decoder.program.copy_page(kind, source=page - 1, target=page)
+            chunks.append(Chunk(cache, tokens[case.context :], case.context, scored_rows=case.scored_rows))
         return chunks
 
     decoder.forward(runs(["base"] * case.sequences))
@@ -101,6 +116,8 @@ def measure(model, case):
     times["sampling"] = case.sequences * milliseconds(
         lambda: draw(candidates(scores, Settings(**SAMPLED)), 1), seconds=0.05
     )
+    for cache in caches:
+        cache.free()
     times["Python"] = whole - native
     times["step"] = whole + times["sampling"]
     return times
@@ -115,15 +132,21 @@ def floors(model, case):
     decoder = model.base.runner.decoder
     shapes = decoder.architecture
     all_rows = case.sequences * case.rows
-    weights = {name: projection.outputs * projection.inputs for name, projection in shapes.projections.items()}
-    sizes = {name: sum(part.packed.nbytes for part in decoder.weights.linear(name).parts) for name in shapes.linears}
+    experts = next((layer.routed.experts for layer in shapes.layers if layer.routed), None)
+    chosen_share = experts.chosen / experts.count if experts else 1  # by one row
+    weights = {
+        name: projection.outputs * projection.inputs * (chosen_share if projection.role == "expert" else 1)
+        for name, projection in shapes.modules.projections.items()
+    }
     head_weights = weights.pop(HEAD)
-    head_bytes = sizes.pop(HEAD)
-    pair_multiply_adds = sum(2 * layer.heads * layer.head_size for layer in shapes.attention.values())
+    head_bytes = decoder.weights.as_patch()[HEAD][0].matrix.packed.nbytes
+    layer_bytes = decoder.weights.bytes_read(all_rows) - head_bytes
+    mixers = (layer.mixer.operation for layer in shapes.layers)
+    pair_multiply_adds = sum(2 * one.heads * one.head_size for one in mixers if isinstance(one, Attention))
     query_key_pairs = (case.context + case.rows / 2) * all_rows
     adapter_bytes = model.adapters.get("a0").adapter.nbytes
     return {
-        "matmul": least_milliseconds(sum(sizes.values()), multiply_adds=sum(weights.values()) * all_rows),
+        "matmul": least_milliseconds(layer_bytes, multiply_adds=sum(weights.values()) * all_rows),
         "head": least_milliseconds(head_bytes, multiply_adds=head_weights * case.sequences * case.scored_rows),
         "attention": least_milliseconds(
             model.base.kv_bytes_per_token * case.context * case.sequences,

@@ -48,6 +48,14 @@ def reserve_memory(size: int, huge_from: int | None = None) -> mmap.mmap:
     return memory
 
 
+def give_back(memory: mmap.mmap, start: int, end: int) -> None:
+    """The system's whole pages between two offsets take no memory until they are touched again."""
+    start += -start % mmap.PAGESIZE
+    end -= end % mmap.PAGESIZE
+    if start < end:
+        memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
 def parse_size(size: int | str) -> int:
     """Bytes in a size such as `512MB`, `1.5 GiB` or `4g`."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())

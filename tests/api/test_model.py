@@ -55,7 +55,7 @@ def test_dropping_a_stream_cancels_it(model):
         model.stream("a", **LONG)
     model.generate("a", max_new_tokens=3)
     wait_until(lambda: not model.engine.scheduler.running)
-    assert model.engine.steps - before < 9 and model.engine.runner.pool.in_use == 0
+    assert model.engine.steps - before < 9 and model.statistics().kv_pages_in_use == 0
 
 
 def test_closing_and_dropping_a_model(tiny):

@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
-from support.kernel_cases import ATTENTION_CASES, KINDS, check_attention, check_linear
+from support.kernel_cases import ATTENTION_CASES, KINDS, check_attention, check_linear, linear_of, matrix
 
 from budwood.backends.cpu.backend import CpuBackend
 from budwood.backends.cpu.isa import ISAS
+from budwood.backends.interface import Chunk, Places
 
 RUNNABLE = pytest.mark.parametrize("isa", [isa for isa in ISAS if isa.runs_here()], ids=lambda isa: isa.name)
 
 
 @RUNNABLE
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "mxfp4"])
 @pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "relu"])
 def test_norm_and_linear_with_adapters(isa, kind, activation):
     check_linear(CpuBackend(2, isa), kind, activation)
@@ -25,13 +26,11 @@ def test_paged_attention(isa, case, exact):
 
 
 @RUNNABLE
-def test_the_largest_products_do_not_saturate(isa):
-    from budwood.backends.interface import Chunk, Linear, Matrix, Places
-    from budwood.checkpoints.quantize import quantize
-
+@pytest.mark.parametrize("kind", ["int8", "nf4", "fp4"])
+def test_the_largest_products_do_not_saturate(isa, kind):
     backend, weights = CpuBackend(1, isa), np.repeat([[1.0], [-1.0]], 64, axis=1)
-    linear = Linear("w", 64, (Matrix("int8", backend.pack(quantize(weights, "int8")), 2),), (None,))
-    program = backend.record(lambda ops: [ops.linear(ops.inputs(64), linear)], 8, exact=False)
+    linear, base = linear_of("w", 64, [matrix(backend, weights, kind)[0]])
+    program = backend.record(lambda ops: [ops.linear(ops.inputs(64), linear)], base, 8, exact=False)
     np.testing.assert_allclose(
         program.run(weights, [Chunk(Places([0]), range(2))])[0], [[64, -64], [-64, 64]], rtol=1e-6
     )

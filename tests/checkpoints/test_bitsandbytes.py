@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import budwood
 from budwood.checkpoints.locate import locate
-from budwood.checkpoints.matrices import StoredMatrix
-from budwood.checkpoints.quantize import quantize
+from budwood.checkpoints.matrices import FloatMatrix
+from budwood.checkpoints.quantize import FORMATS, NF4
 from budwood.checkpoints.tensors import Tensors
 
 IDS = list(range(5, 65))
@@ -29,7 +29,7 @@ def test_our_codes_are_theirs(kind):
     weights = torch.randn(256, 512, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     weights[3, :64] = 0
     packed, state = bnb.quantize_4bit(weights, blocksize=64, quant_type=kind)
-    ours, pairs = quantize(weights.numpy(), kind), packed.numpy().ravel()
+    ours, pairs = FORMATS[kind].quantize(weights.numpy()), packed.numpy().ravel()
     theirs = np.stack([pairs >> 4, pairs & 15], axis=1).reshape(256, 512)
     zeros = {"nf4": [7], "fp4": [0, 8]}[kind]  # FP4 has two
     assert ((ours.codes == theirs) | (np.isin(ours.codes, zeros) & np.isin(theirs, zeros))).all()
@@ -40,7 +40,7 @@ def test_blocks_that_cross_rows_are_theirs(tiny):
     folder, module = tiny.base("llama/odd"), "model.layers.0.mlp.up_proj"
     weights = oracle.reference(folder).get_submodule(module).weight.data
     theirs = bnb.dequantize_4bit(*bnb.quantize_4bit(weights, blocksize=64, quant_type="nf4")).numpy()
-    ours = StoredMatrix(Tensors(locate(folder)), module, 100, 72).dense(3, 100, "nf4")
+    ours = FloatMatrix(Tensors(locate(folder)), module, 100, 72).dense(3, 100, NF4)
     np.testing.assert_allclose(ours, theirs[3:], rtol=2e-3)
 
 

@@ -34,7 +34,7 @@ def adapter(tiny, tmp_path):
         ),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
-        ({"target_parameters": ["experts"]}, "target_parameters"),
+        ({"target_parameters": "experts"}, "target_parameters"),
         ({"use_future": True}, "use_future"),
         ({"use_qalora": True, "unsloth_training_method": "qlora"}, "use_qalora"),
         ({"unsloth_fused_expert_lora": {"lora_A_layout": "grouped_by_expert"}}, "unsloth_fused_expert_lora"),
@@ -107,7 +107,7 @@ def test_any_damage_to_the_file_loads_or_is_refused(tiny, model, tmp_path_factor
         ({"sliding_window": -1}, "sliding_window"),
         ({"query_pre_attn_scalar": -1}, "query_pre_attn_scalar"),
         ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
-        ({"head_dim": 10**12}, "head's size"),
+        ({"head_dim": 10**12}, "head_dim"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
         ({"rope_parameters": {"rope_theta": 9, "partial_rotary_factor": 1e12}}, "rotary dimensions"),
         ({"rope_parameters": {"rope_theta": 9, "rope_type": "linear", "factor": 0}}, "not finite"),
@@ -219,7 +219,7 @@ def test_generation_config(tiny, tmp_path):
 
 
 def test_too_big_for_memory(tiny, monkeypatch):
-    monkeypatch.setattr("budwood.decoder.weights.available_memory", lambda: 700_000)
+    monkeypatch.setattr("budwood.decoder.checkpoint.available_memory", lambda: 700_000)
     assert budwood.load(tiny.base()).quantize == "nf4"
     with pytest.raises(budwood.LoadError, match=r"needs .* as none, but 0\.7 MB is free\. As nf4"):
         budwood.load(tiny.base(), quantize="none")
@@ -235,12 +235,14 @@ def test_the_cache_follows_content_and_mends_itself(tiny, tmp_path, monkeypatch)
             return model.logits([1, 9])
 
     first = logits()
-    [entry] = (path for path in (cache.folder() / "weights").iterdir() if not path.suffix)
-    whole, written = entry.read_bytes(), entry.stat().st_mtime_ns
-    assert (logits() == first).all() and entry.stat().st_mtime_ns == written
-    for damaged in (whole[:-100], b"", whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]):
-        entry.unlink()
-        entry.write_bytes(damaged)
-        assert (logits() == first).all() and entry.read_bytes() == whole
+    entries = [path for path in (cache.folder() / "weights").iterdir() if not path.suffix]
+    assert len(entries) == 2  # the matrices, and the embeddings
+    for entry in entries:
+        whole, written = entry.read_bytes(), entry.stat().st_mtime_ns
+        assert (logits() == first).all() and entry.stat().st_mtime_ns == written
+        for damaged in (whole[:-100], b"", whole[:5000] + bytes([whole[5000] ^ 1]) + whole[5001:]):
+            entry.unlink()
+            entry.write_bytes(damaged)
+            assert (logits() == first).all() and entry.read_bytes() == whole
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors["model.norm.weight"].fill(2))
     assert (logits() != first).any()

@@ -12,5 +12,5 @@ def test_show_and_clear(tiny, tmp_path):
 
     assert weights() == "0" and (text := run()).strip()
     (mine := tmp_path / "weights" / "mine.bin").write_text("not budwood's")
-    assert [weights(), weights("--clear"), weights()] == ["1", "1", "0"]
+    assert [weights(), weights("--clear"), weights()] == ["2", "2", "0"]  # the matrices, and the embeddings
     assert mine.exists() and run() == text

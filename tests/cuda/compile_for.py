@@ -11,11 +11,13 @@ from triton.backends.compiler import GPUTarget
 from budwood.backends.cuda.backend import CudaBackend
 from budwood.backends.cuda.batch import Shape
 from budwood.backends.cuda.gpu import Gpu
-from budwood.backends.interface import Attention, Linear, Matrix, Norm, Rotary
-from budwood.checkpoints.quantize import quantize
+from budwood.backends.interface import Matrix, PageKind, PartPatch
+from budwood.backends.operations import Attention, Linear, Norm, Rotary
+from budwood.checkpoints.quantize import FORMATS
 
 capability = int(sys.argv[1])
 compiled = set()
+base = {}
 run = triton.JITFunction.run
 WIDTH = 1024
 SIZE = 256  # Gemma's heads, which are the largest
@@ -29,12 +31,15 @@ def compile_only(kernel, *arguments, **options):
 
 
 def linear(kind, *widths):
-    parts = [Matrix(kind, backend.pack(quantize(np.ones((width, WIDTH)), kind)), width) for width in widths]
-    return Linear(kind, WIDTH, tuple(parts), (None,) * len(widths))
+    stored = FORMATS[kind]
+    matrices = [Matrix(stored, backend.pack(stored.quantize(np.ones((width, WIDTH)))), width) for width in widths]
+    base[kind] = [PartPatch(matrix=matrix) for matrix in matrices]
+    return Linear(kind, WIDTH, widths)
 
 
 def forward(ops):
-    norm, small = (Norm("norm", np.ones(width), None, 1e-5, True) for width in (WIDTH, SIZE))
+    norm, small = Norm("norm", 1e-5, centred=True), Norm("small", 1e-5)
+    base.update(norm=[PartPatch(scale=np.ones(WIDTH))], small=[PartPatch(scale=np.ones(SIZE))])
     attention = Attention(4, 2, SIZE, 0.1, Rotary(np.ones(SIZE // 2, np.float32), 1), 512, 50.0, small, small)
     x = ops.inputs(WIDTH)
     attended = ops.attention(ops.linear(ops.norm(x, norm), linear("nf4", WIDTH, 512, 512)), attention)
@@ -51,8 +56,8 @@ triton.runtime.driver.set_active(
     )
 )
 backend = CudaBackend(Gpu(name="none", device="cpu", capability=divmod(capability, 10), processors=40), sys.argv[2])
-program = backend.record(forward, 256, exact=False)
-program.allocate_pages(1)
+program = backend.record(forward, base, 256, exact=False)
+program.allocate_pages(program.state.page_bytes[PageKind.FULL])
 for rows in (1, 8, 128, 256):
     for step in program.plan.steps:
         step(Shape(rows=rows, scored_rows=rows, query_blocks=rows))

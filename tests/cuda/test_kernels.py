@@ -8,7 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.kernel_cases import ATTENTION_CASES, KINDS, assert_close, check_attention, check_linear, matrix, normal
+from support.kernel_cases import (
+    ATTENTION_CASES,
+    KINDS,
+    assert_close,
+    check_attention,
+    check_linear,
+    linear_of,
+    matrix,
+    normal,
+)
 
 ROUNDING = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
 
@@ -49,12 +58,13 @@ def test_an_old_card_dequantises_in_slices(backend, kind, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_parts_of_different_kinds(backend, dtype):
-    from budwood.backends.interface import Chunk, Linear, Places
+    from budwood.backends.interface import Chunk, Places
 
     cuda, random = backend(dtype), np.random.default_rng(0)
     kinds = {"nf4": 70, "float16": 30, "int8": 5}
     parts, dense = zip(*(matrix(cuda, normal(random, n, 64), kind) for kind, n in kinds.items()), strict=True)
-    program = cuda.record(lambda ops: [ops.linear(ops.inputs(64), Linear("w", 64, parts, (None,) * 3))], 200, False)
+    linear, base = linear_of("w", 64, parts)
+    program = cuda.record(lambda ops: [ops.linear(ops.inputs(64), linear)], base, 200, False)
     for rows in (1, 3, 100, 200):
         x = normal(random, rows, 64)
         actual = program.run(x, [Chunk(Places(range(7)), range(rows))])[0][:]

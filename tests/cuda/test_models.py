@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 import torch
 from support import oracle
-from support.tiny import ADAPTERS, BASES, VOCABULARY
+from support.tiny import ADAPTERS, BASES, BASES_ONLY_ON_CPU, VOCABULARY
 
 import budwood
+from budwood.checkpoints.description import describe
+from budwood.checkpoints.locate import locate
+from budwood.decoder.architecture import Architecture
 from budwood.decoder.transformer import forward
+from budwood.errors import UnsupportedError
 from budwood.loading import devices
 
 IDS = [1, 7, 300, 5, 9, *np.random.default_rng(0).integers(5, VOCABULARY, 150).tolist()]
@@ -34,11 +38,28 @@ def gpu():
     return devices.find_gpu("cuda")
 
 
-@pytest.mark.parametrize("family", [name for name in BASES if name != "gpt_neox"])
+@pytest.mark.parametrize("family", [name for name in BASES if name not in ("gpt_neox", *BASES_ONLY_ON_CPU)])
 def test_family_with_an_adapter(tiny, family):
     expected = oracle.logits(oracle.reference(tiny.base(family), tiny.adapter("dora", family)), SHORT)
     with load(tiny.adapter("dora", family)) as model:
+        assert model.base.is_fast_path
         assert oracle.kl(expected, model.logits(SHORT)) < 1e-7
+
+
+@pytest.mark.parametrize("family", BASES_ONLY_ON_CPU)
+def test_a_family_that_the_kernels_cannot_run_is_declined(tiny, family):
+    from budwood.backends.cuda.survey import Survey
+
+    with pytest.raises(UnsupportedError):
+        forward(Architecture(describe(locate(tiny.base(family))).config, family), Survey())
+
+
+def test_a_declined_model_takes_the_next_path_with_one_line(tiny, caplog):
+    expected = oracle.logits(oracle.reference(tiny.base("granitemoe")), SHORT)
+    with load(tiny.base("granitemoe")) as model:
+        assert oracle.kl(expected, model.logits(SHORT)) < 1e-7
+    [line] = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert "for which budwood has no GPU kernels, so it runs through transformers" in line
 
 
 @pytest.mark.parametrize("kind", ADAPTERS)
@@ -93,7 +114,7 @@ def test_16_bit_activations_cost_little(tiny, kind):
     reference = oracle.reference(tiny.base(), tiny.adapter("plain"))
     with load(tiny.adapter("plain"), quantize=kind) as model:
         weights, inner = model.base.runner.decoder.weights, reference.get_base_model()
-        for module in weights.architecture.projections:
+        for module in weights.architecture.modules.projections:
             dense = np.concatenate([values for _, values in weights.dense(module)])
             (inner if module == "lm_head" else inner.model).get_submodule(module).weight.data = torch.tensor(dense)
         assert oracle.kl(oracle.logits(reference, IDS[:16]), model.logits(IDS[:16])) < 0.005
@@ -113,7 +134,7 @@ def test_a_full_card_refuses_and_goes_on(tiny, llama, monkeypatch):
             llama.generate([9, 8], max_new_tokens=1)
         with pytest.raises(budwood.LoadError, match="no memory left for this adapter"):
             llama.add_adapter("more", tiny.adapter("plain", "llama/tied"))
-    assert llama.generate([9, 8], max_new_tokens=1).token_ids == expected and not llama.engine.runner.pool.in_use
+    assert llama.generate([9, 8], max_new_tokens=1).token_ids == expected and not llama.statistics().kv_pages_in_use
 
 
 def test_the_size_of_the_card_decides(tiny, monkeypatch):
@@ -122,7 +143,7 @@ def test_the_size_of_the_card_decides(tiny, monkeypatch):
     monkeypatch.setattr(Gpu, "free_memory", lambda _: 700_000)
     monkeypatch.setattr(Gpu, "others_memory", lambda _: 0)
     with load(tiny.base(), quantize="auto", kv_memory=None) as model:
-        assert (model.quantize, model.engine.runner.pool.count) == ("nf4", 350_000 // (32 * 2 * 2 * 64 * 2))
+        assert (model.quantize, model.statistics().kv_pages) == ("nf4", 350_000 // (32 * 2 * 2 * 64 * 2))
     with pytest.raises(budwood.LoadError, match=r"but 0\.7 MB is free"):
         load(tiny.base())
     monkeypatch.setattr(Gpu, "others_memory", lambda _: 10**9)
@@ -136,7 +157,8 @@ def test_the_self_check_passes_and_can_fail(tiny, monkeypatch):
     monkeypatch.setattr(selfcheck, "CHUNK_ROWS", (30, 3, 1))
     with load(tiny.base("gemma3_text"), quantize="nf4") as model:
         weights = model.base.runner.decoder.weights
-    check = partial(selfcheck.check_against_pytorch, weights.backend, partial(forward, weights, depth=1))
+    first_layer = partial(forward, weights.architecture, depth=1)
+    check = partial(selfcheck.check_against_pytorch, weights.backend, first_layer, weights.as_patch())
     check()
     attend = recorder.Recorder.attention
     monkeypatch.setattr(recorder.Recorder, "attention", lambda ops, x, a: attend(ops, x, replace(a, window=19)))

@@ -6,8 +6,16 @@ import numpy as np
 import pytest
 import torch
 from support import oracle
-from support.tiny import ADAPTERS, BASES, GEMMA3, SHAPE, VOCABULARY, make_tokenizer, randomise, train
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+from support.tiny import (
+    ADAPTERS,
+    BASES,
+    BASES_ONLY_ON_CPU,
+    EXPERT_ADAPTERS,
+    VOCABULARY,
+    WITH_EXPERTS,
+    make_tokenizer,
+    train,
+)
 
 import budwood
 
@@ -16,7 +24,7 @@ FAMILIES = [name for name in BASES if name != "gpt_neox"]
 CORE_KINDS = ("plain", "dora", "patterns", "subset", "biases", "embedding", "saved", "tokens", "grown")
 MATRIX = [
     (family, kind) for family in FAMILIES for kind in (ADAPTERS if family in ("llama", "llama/tied") else CORE_KINDS)
-]
+] + [(family, kind) for family in WITH_EXPERTS for kind in EXPERT_ADAPTERS]
 ROPES = {
     "linear": {"factor": 3.0},
     "dynamic": {"factor": 3.0},
@@ -39,13 +47,14 @@ def loaded(tiny):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_base(tiny, loaded, family):
+    assert loaded(family).base.is_fast_path
     assert oracle.kl(oracle.logits(oracle.reference(tiny.base(family)), IDS), loaded(family).logits(IDS)) < 1e-7
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("family", "kind"), MATRIX)
 def test_adapter(tiny, loaded, family, kind):
-    grow, model = ADAPTERS[kind].get("grow", 0), loaded(family)
+    grow, model = ADAPTERS.get(kind, {}).get("grow", 0), loaded(family)
     ids = [*range(VOCABULARY, VOCABULARY + grow), *IDS[:60]]
     reference = oracle.reference(tiny.base(family), tiny.adapter(kind, family), grow and VOCABULARY + grow)
     model.add_adapter(kind, tiny.adapter(kind, family))
@@ -108,17 +117,6 @@ def test_sharded_16_bit_checkpoint(tiny, tmp_path, dtype):
         assert oracle.kl(oracle.logits(oracle.reference(tmp_path), IDS), model.logits(IDS)) < 1e-7
 
 
-def test_text_part_of_multimodal_gemma(tmp_path):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = Gemma3Config(text_config=SHAPE | GEMMA3, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4)
-    randomise(Gemma3ForConditionalGeneration(config)).save_pretrained(tmp_path / "base")
-    make_tokenizer().save_pretrained(tmp_path / "base")
-    trained = train(Gemma3ForConditionalGeneration.from_pretrained(tmp_path / "base"), {"target_modules": ["q_proj"]})
-    trained.save_pretrained(tmp_path / "adapter")
-    with budwood.load(tmp_path / "adapter", quantize="none") as model:
-        assert oracle.kl(oracle.logits(trained, IDS), model.logits(IDS)) < 1e-7
-
-
 def test_a_grown_vocabulary_belongs_to_its_adapter(tiny, loaded):
     model = loaded("llama")
     model.add_adapter("grown", tiny.adapter("grown"))
@@ -129,3 +127,42 @@ def test_a_grown_vocabulary_belongs_to_its_adapter(tiny, loaded):
     assert model.logits([1]).shape == (1, VOCABULARY)
     with pytest.raises(budwood.RequestError, match="ids end at 699"):
         model.generate("a", **push)
+
+
+@pytest.mark.parametrize("quantize", ["none", "nf4"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
+def test_adapters_on_experts_in_one_batch_give_what_each_gives_alone(tiny, family, quantize):
+    names, options = ["base", "plain", *EXPERT_ADAPTERS], {"max_new_tokens": 12, "logprobs": 0, "ignore_eos": True}
+    with budwood.load(tiny.base(family), quantize=quantize) as model:
+        for kind in names[1:]:
+            model.add_adapter(kind, tiny.adapter(kind, family))
+        together = model.generate_many([IDS[:30]] * len(names), adapter=names, **options)
+        alone = [model.generate(IDS[:30], adapter=name, **options) for name in names]
+    assert [result.scores for result in together] == [result.scores for result in alone]
+    assert len({result.scores[-1].logprob for result in alone}) == len(names)
+
+
+@pytest.mark.parametrize("family", BASES_ONLY_ON_CPU)
+def test_int8_stays_close(tiny, family):
+    """A near tie between experts may fall the other way, so the typical row counts."""
+    adapter = tiny.adapter("experts" if family in WITH_EXPERTS else "plain", family)
+    expected = oracle.logits(oracle.reference(tiny.base(family), adapter), IDS[:80])
+    with budwood.load(adapter, quantize="int8") as model:
+        assert np.median([oracle.kl(*rows) for rows in zip(expected, model.logits(IDS[:80]), strict=True)]) < 0.01
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "lfm2"])
+def test_generating_is_transformers(tiny, loaded, family):
+    """Here most of a prompt's rows are not scored, and the state is carried from step to step."""
+    reference = oracle.reference(tiny.base(family))
+    for options in ({"max_new_tokens": 40}, {"max_new_tokens": 8, "num_beams": 3}):
+        assert [loaded(family).generate(IDS[:70], **options).token_ids] == oracle.generate(
+            reference, IDS[:70], **options
+        )
+
+
+def test_gemma_4_needs_every_embedding_of_an_added_token(tiny, loaded, tmp_path):
+    model = oracle.reference(tiny.base("gemma4_text"), vocabulary=VOCABULARY + 3)
+    train(model, {}).save_pretrained(tmp_path)
+    with pytest.raises(budwood.LoadError, match="holds no weights for embed_tokens_per_layer"):
+        loaded("gemma4_text").add_adapter("incomplete", tmp_path)

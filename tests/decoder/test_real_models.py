@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from support import oracle
-from support.real import PIRATE, PROSE, SMOL, chat
+from support.real import GRANITE, PIRATE, PROSE, SMOL, chat
+from support.tiny import STACKS
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
 import budwood
@@ -69,3 +71,23 @@ def test_the_example_adapters_differ(pirate):
     own, triage, base = pirate.generate_many([question] * 3, adapter=[None, "triage", "base"], max_new_tokens=40)
     assert own.text.startswith("Arr") and triage.text.startswith('{"team": "') and base.text[:2] not in ("Ar", '{"')
     assert (own.finish_reason, own.token_ids[-1]) == ("stop", 2)
+
+
+def test_granite_with_experts(tmp_path):
+    """With a LoRA on its attention, routers and experts."""
+    ids = prose_ids(GRANITE, 128)
+    model = oracle.reference(GRANITE)
+    bare = oracle.logits(model, ids)
+    config = LoraConfig(r=2, target_modules=["q_proj", "v_proj"], target_parameters=[*STACKS, "router.weight"])
+    torch.manual_seed(0)
+    trained = get_peft_model(model, config).eval()
+    for name, weight in trained.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(0, 0.003)
+    trained.save_pretrained(tmp_path)
+    adapted = oracle.logits(trained, ids)
+    del model, trained
+    with budwood.load(tmp_path, quantize="none") as ours:
+        assert ours.base.is_fast_path
+        assert oracle.kl(bare, ours.logits(ids, "base")) < 1e-4
+        assert oracle.kl(adapted, ours.logits(ids)) < 1e-4 < oracle.kl(adapted, bare)

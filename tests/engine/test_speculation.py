@@ -36,4 +36,4 @@ def test_same_tokens_and_scores_in_fewer_steps(plain, eager, options):
     result = eager.generate(COPY, **options)
     assert result.sequences == plain.generate(COPY, **options).sequences
     assert eager.engine.steps - before < max(len(one.token_ids) for one in result.sequences)
-    assert eager.engine.runner.pool.in_use == 0
+    assert eager.statistics().kv_pages_in_use == 0

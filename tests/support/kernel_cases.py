@@ -1,12 +1,14 @@
 """A back end's operations against plain NumPy."""
 
 import math
+from itertools import zip_longest
 
 import ml_dtypes  # noqa: F401  # gives NumPy bfloat16
 import numpy as np
 
-from budwood.backends.interface import Attention, Chunk, Linear, Matrix, Norm, PartPatch, Places, Rotary
-from budwood.checkpoints.quantize import GROUP, LEVELS, quantize
+from budwood.backends.interface import Chunk, Matrix, PartPatch, Places
+from budwood.backends.operations import Attention, Linear, Norm, Rotary
+from budwood.checkpoints.quantize import FORMATS, MXFP4, Quantized, pad_columns
 
 KINDS = ("float32", "float16", "bfloat16", "int8", "nf4", "fp4")
 ACTIVATIONS = {
@@ -36,10 +38,29 @@ def normal(random, *shape, spread=1.0):
 
 def matrix(backend, weights, kind):
     """For the back end, and the values that it stands for."""
-    if kind == "int8" or kind in LEVELS:
-        codes = quantize(np.pad(weights, ((0, 0), (0, -weights.shape[1] % GROUP))), kind)
-        return Matrix(kind, backend.pack(codes), len(weights)), codes.dense()[:, : weights.shape[1]]
-    return Matrix(kind, backend.pack(weights.astype(kind)), len(weights)), weights.astype(kind).astype(np.float32)
+    stored = FORMATS[kind]
+    if not stored.is_quantized:
+        rounded = weights.astype(kind)
+        return Matrix(stored, backend.pack(rounded), len(weights)), rounded.astype(np.float32)
+    codes = random_mxfp4(weights.shape) if stored == MXFP4 else stored.quantize(weights)
+    return Matrix(stored, backend.pack(codes), len(weights)), codes.dense()[:, : weights.shape[1]]
+
+
+def random_mxfp4(shape):
+    random = np.random.default_rng(1)
+    codes = pad_columns(random.integers(0, 16, shape, np.uint8))
+    exponents = random.integers(120, 124, (len(codes), codes.shape[1] // MXFP4.group), np.uint8)
+    return Quantized(MXFP4, codes, exponents.view(MXFP4.scale_type))
+
+
+def linear_of(name, inputs, matrices, biases=()):
+    """The site, and its weights as a patch."""
+    parts = [PartPatch(matrix=matrix, bias=bias) for matrix, bias in zip_longest(matrices, biases)]
+    return Linear(name, inputs, tuple(matrix.outputs for matrix in matrices)), {name: parts}
+
+
+def allocate(program, pages):
+    program.allocate_pages(pages * sum(program.state.page_bytes.values()))
 
 
 def assert_close(actual, expected, share):
@@ -55,12 +76,14 @@ def check_linear(backend, kind, activation, rounding=1e-5, quantised_rounding=0.
     exact = "float" in kind
     parts = [matrix(backend, normal(random, outputs, inputs, spread=0.1), kind) for _ in range(2 if activation else 1)]
     bias = normal(random, outputs)
-    linear = Linear("linear", inputs, tuple(part for part, _ in parts), (bias, None)[: len(parts)])
-    norm = Norm("norm", 1 + normal(random, inputs, spread=0.2), normal(random, inputs), 1e-5, centred=bool(activation))
+    linear, base = linear_of("linear", inputs, [part for part, _ in parts], [bias])
+    norm = Norm("norm", 1e-5, centred=bool(activation))
+    norm_weights = PartPatch(scale=1 + normal(random, inputs, spread=0.2), bias=normal(random, inputs))
+    base["norm"] = [norm_weights]
     program = backend.record(
-        lambda ops: [ops.linear(ops.norm(ops.inputs(inputs), norm), linear, activation)], max_rows=64, exact=exact
+        lambda ops: [ops.linear(ops.norm(ops.inputs(inputs), norm), linear, activation)], base, max_rows=64, exact=exact
     )
-    program.allocate_pages(2)
+    allocate(program, 2)
     patches = [
         [
             PartPatch(normal(random, rank, inputs, spread=0.1), normal(random, outputs, rank, spread=0.2), scale)
@@ -75,7 +98,7 @@ def check_linear(backend, kind, activation, rounding=1e-5, quantised_rounding=0.
         actual = program.run(x, chunks)[0][:]
         if norm.centred:
             x = x - x.mean(axis=1, keepdims=True)
-        x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * norm.weight + norm.bias
+        x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-5) * norm_weights.scale + norm_weights.bias
         results = [x @ dense.T for _, dense in parts]
         _base_rows, *adapted_rows, _none = np.split(np.arange(len(x)), np.cumsum(counts))
         for patch, rows in zip(patches, adapted_rows, strict=True):
@@ -119,9 +142,11 @@ def check_attention(backend, attention, exact, rounding=1e-4, length=600):
     copies = tuple(
         matrix(backend, part.T, "float32")[0] for part in qkv_parts(attention, np.eye(width, dtype=np.float32))
     )
-    split = Linear("split", width, copies, (None,) * 3)
-    program = backend.record(lambda ops: [ops.attention(ops.linear(ops.inputs(width), split), attention)], 256, exact)
-    program.allocate_pages(40)
+    split, base = linear_of("split", width, copies)
+    program = backend.record(
+        lambda ops: [ops.attention(ops.linear(ops.inputs(width), split), attention)], base, 256, exact
+    )
+    allocate(program, 40)
     inputs = normal(random, 2, length, width)
     pages = random.permutation(40).reshape(2, 20).tolist()
     outputs = [[], []]

@@ -1,76 +1,46 @@
 """What the decoder asks of a back end. The decoder's calls are recorded once, and replayed for every batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from enum import Enum
+from types import MappingProxyType
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from budwood.checkpoints.quantize import Quantized
+from budwood.backends.operations import Operations, Tensor
+from budwood.checkpoints.quantize import Format, Quantized
 
 PAGE_TOKENS = 32
 SHORTLIST = 128  # the highest scores of a row, which are all that most draws need
+RECURRENT_GUESSES = 8  # the most in a chunk. A recurrent state has room for the inputs of as many rows.
 
-Tensor = Any  # [rows of the batch, width], in a form private to the back end
+Forward = Callable[[Operations], list[Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    kind: str  # nf4, fp4, int8, float16, bfloat16 or float32
-    packed: np.ndarray  # bytes, as `Backend.pack` gave them
-    outputs: int
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """One or more projections of the same input, side by side."""
-
-    name: str
-    inputs: int
-    parts: tuple[Matrix, ...]
-    biases: tuple[np.ndarray | None, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    name: str
-    weight: np.ndarray
-    bias: np.ndarray | None
-    epsilon: float
-    centred: bool  # layer norm; otherwise RMS norm
-
-
-@dataclass(frozen=True, eq=False)
-class Rotary:
-    frequencies: np.ndarray  # float32 [rotated dimensions / 2]
-    magnitude: float
-
-
-@dataclass(frozen=True, eq=False)
-class Attention:
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    rotary: Rotary | None = None
-    window: int | None = None  # positions a query sees, its own included
-    soft_cap: float | None = None
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    format: Format
+    packed: np.ndarray  # bytes, as `Backend.pack` gave them. Experts follow one another.
+    outputs: int  # of each
+    experts: int = 1
 
 
 @dataclass
 class PartPatch:
-    """How an adapter changes one projection: `(W x + up down x) * scale + bias`."""
+    """The weights of a norm, a vector, or one part of a linear: `(W x + up down x) * scale + bias`.
+
+    For experts, each array has one more dimension in front. In an adapter, None leaves the base's.
+    """
 
     down: np.ndarray | None = None  # [rank, inputs]
     up: np.ndarray | None = None  # [outputs, rank]
-    scale: np.ndarray | None = None
-    bias: np.ndarray | None = None  # replaces the base's
-    matrix: Matrix | None = None  # replaces W; quantised only where W is
+    scale: np.ndarray | None = None  # a norm's weight, a vector's values, or DoRA's scale
+    bias: np.ndarray | None = None
+    matrix: Matrix | None = None  # W. An adapter's is quantised only where the base's is.
 
 
-Patch = dict[str, list[PartPatch] | Norm]  # by the name of the Linear or Norm that it changes
+Patch = dict[str, list[PartPatch]]  # by the name of a site. The base's has every site.
 
 
 class Patched(Protocol):
@@ -80,11 +50,35 @@ class Patched(Protocol):
     def nbytes(self) -> int: ...
 
 
+class PageKind(Enum):
+    FULL = "full"  # the KV of PAGE_TOKENS positions, in all the layers that see every position
+    WINDOW = "window"  # the same for the layers that see only the last
+    RECURRENT = "recurrent"  # the state of all recurrent layers, at one position
+
+
+class StateLayout(NamedTuple):
+    """What a program keeps for each sequence."""
+
+    page_bytes: Mapping[PageKind, int]  # of the kinds that it has
+    window_tokens: int = 0  # the widest, of the layers in WINDOW pages
+
+
+class Recurrence(NamedTuple):
+    """A sequence's recurrent state. It moves on only over rows that are certain, and keeps the inputs of guesses."""
+
+    page: int
+    position: int = 0  # the state covers those before it. The guesses that were right since then are replayed.
+    snapshots: Mapping[int, int] = MappingProxyType({})  # the page that takes a copy, by position; within the chunk
+
+
 class Paged(Protocol):
     """What a back end needs to know of a sequence."""
 
+    def pages(self, kind: PageKind) -> Sequence[int]:
+        """The page of every PAGE_TOKENS positions. Those that have left the window may be any page."""
+
     @property
-    def pages(self) -> Sequence[int]: ...
+    def recurrence(self) -> Recurrence | None: ...
 
     @property
     def patched(self) -> Patched | None:
@@ -94,8 +88,12 @@ class Paged(Protocol):
 class Places(NamedTuple):
     """The plainest `Paged`, for running a back end by itself."""
 
-    pages: Sequence[int]
+    numbers: Sequence[int]  # of its pages, in each kind
     patched: Patched | None = None
+    recurrence: Recurrence | None = None
+
+    def pages(self, kind: PageKind) -> Sequence[int]:
+        return self.numbers
 
 
 CacheKind = TypeVar("CacheKind", covariant=True)
@@ -109,10 +107,15 @@ class Chunk(NamedTuple, Generic[CacheKind]):
     first_position: int = 0
     scored_rows: int = 0  # how many of the last rows need logits
     needs_only_top_scores: bool = False
+    guessed_rows: int = 0  # how many of the last rows may be taken back
 
     @property
     def row_count(self) -> int:
         return len(self.tokens)
+
+    @property
+    def end_position(self) -> int:
+        return self.first_position + len(self.tokens)
 
 
 PagedChunk = Chunk[Paged]
@@ -123,22 +126,6 @@ class Logits(NamedTuple):
 
     scores: np.ndarray  # float32 [rows, vocabulary], or [rows, SHORTLIST]
     ids: np.ndarray | None = None  # of a shortlist's scores, ascending in each row
-
-
-class Operations(Protocol):
-    def inputs(self, width: int) -> Tensor: ...
-
-    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        """Normalise `x`, after adding `add` to it in place."""
-
-    def linear(self, x: Tensor, linear: Linear, activation: str | None = None) -> Tensor:
-        """With an activation, two parts give `activation(first) * second`."""
-
-    def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
-        """Store this step's keys and values in their pages, then attend to the pages."""
-
-    def scored(self, x: Tensor) -> Tensor:
-        """Keep only the rows that need logits."""
 
 
 class DeviceRows(Protocol):
@@ -154,14 +141,22 @@ class DeviceRows(Protocol):
 Output = np.ndarray | DeviceRows
 
 
-class Program(Protocol):
-    """A recorded forward pass, with the KV pages that it reads and writes."""
+class PageStore(Protocol):
+    """The content of pages."""
 
-    page_bytes: int
+    def copy_page(self, kind: PageKind, source: int, target: int) -> None: ...
 
-    def allocate_pages(self, count: int) -> None: ...
+    def discard_page(self, kind: PageKind, page: int) -> None:
+        """Give its memory back, so that another kind can have it."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
+
+class Program(PageStore, Protocol):
+    """A recorded forward pass, with the pages that it reads and writes."""
+
+    state: StateLayout
+
+    def allocate_pages(self, total_bytes: int) -> None:
+        """As many of each kind as fit. With several kinds, a page takes memory only from its use to its discarding."""
 
     def prepare(self, patch: Patch) -> Patched:
         """Safe to call while another thread runs the program."""
@@ -179,5 +174,5 @@ class Backend(Protocol):
     def pack(self, weights: np.ndarray | Quantized) -> np.ndarray:
         """Lay out [outputs, inputs]. A matrix may be packed in slices of any multiple of 64 outputs."""
 
-    def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> Program:
+    def record(self, forward: Forward, base: Patch, max_rows: int, exact: bool) -> Program:
         """`exact` keeps KV and adapters as wide as the activations, where those have more than 16 bits."""

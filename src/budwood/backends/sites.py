@@ -1,11 +1,11 @@
 """The places in a plan where an adapter may differ from the base.
 
-A site is a norm or a linear. Each adapter has a table, in which a norm takes one slot and a linear one for each part.
+Each adapter has a table, in which a norm or a vector takes one slot, and a linear one for each part.
 """
 
-from budwood.backends.interface import Linear, Norm
+from budwood.backends.operations import Linear, Norm, Vector
 
-Site = Linear | Norm
+Site = Linear | Norm | Vector
 NO_SLOT = -1
 
 
@@ -18,6 +18,7 @@ class Sites(dict[Site, int]):
         """Gives its first slot."""
         if site is None:
             return NO_SLOT
-        self[site] = self.slot_count
-        self.slot_count += len(site.parts) if isinstance(site, Linear) else 1
+        if site not in self:
+            self[site] = self.slot_count
+            self.slot_count += len(site.outputs) if isinstance(site, Linear) else 1
         return self[site]

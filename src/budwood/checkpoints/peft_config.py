@@ -19,6 +19,7 @@ APPLIED: dict[str, tuple[Any, type | tuple[type, ...]]] = {  # default and types
     "use_dora": (False, bool),
     "lora_bias": (False, bool),
     "target_modules": (None, _NAMES),
+    "target_parameters": ([], list),
     "exclude_modules": (None, _NAMES),
     "layers_to_transform": (None, (list, int, type(None))),
     "layers_pattern": (None, _NAMES),
@@ -39,7 +40,6 @@ TRAINERS_NOTES = {
     "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr",  # ms-swift's
 }  # fmt: skip
 UNSLOTH_REVISION = "unsloth"  # older versions wrote this for every base, and no repository has it
-PEFT_ONLY = ("target_parameters",)  # applied where PEFT itself runs the adapter
 HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 MERGE = "Merge it into its base with PEFT's merge_and_unload(), and name the merged model."
 WAYS_OUT = {
@@ -49,9 +49,9 @@ WAYS_OUT = {
 
 
 class LoraConfig:
-    def __init__(self, source: Source, left_to_peft: tuple[str, ...] = ()) -> None:
-        self.name, stored = source.name, source.read_json("adapter_config.json")
-        self.stored = stored
+    def __init__(self, source: Source) -> None:
+        self.name = source.name
+        self.stored = stored = source.read_json("adapter_config.json")
         self._refuse_other_kinds(stored)
         self.applied = {
             key: default if stored.get(key) is None else stored[key] for key, (default, _) in APPLIED.items()
@@ -66,7 +66,7 @@ class LoraConfig:
                 " or merge it with merge_and_unload()."
             )
         for key, value in stored.items():
-            if value and key not in {*APPLIED, *INERT, *TRAINERS_NOTES, *left_to_peft}:
+            if value and key not in {*APPLIED, *INERT, *TRAINERS_NOTES}:
                 raise LoadError(f"{self.name} sets {key}, which budwood does not apply. {WAYS_OUT.get(key, MERGE)}")
 
     def _refuse_other_kinds(self, stored: dict[str, Any]) -> None:
@@ -84,8 +84,14 @@ class LoraConfig:
 
     @property
     def content(self) -> list[tuple[str, Any]]:
-        """What identifies it. A field that a later release learns to apply changes this only where it is set."""
-        return sorted((key, value) for key, value in self.applied.items() if value != APPLIED[key][0])
+        """What identifies it, with its tensors. Batch ids hold this, so a field that is not set must not change it.
+
+        The tensors' names and shapes tell `target_parameters`, but not always which of their sides is which.
+        """
+        changed = {key: value for key, value in self.applied.items() if value != APPLIED[key][0]}
+        if changed.pop("target_parameters", None) and self.swaps_sides_of_stacks:
+            changed["swaps_sides_of_stacks"] = True
+        return sorted(changed.items())
 
     @property
     def base_name(self) -> str | None:
@@ -121,17 +127,29 @@ class LoraConfig:
             return False
         if self["target_modules"] == "all-linear":
             return is_inner_linear
-        layers = self["layers_to_transform"]
         if not self._names("target_modules", module):
             return False
-        if layers in (None, []) or isinstance(self["target_modules"], str) or module in self["target_modules"]:
+        layers = self["layers_to_transform"]
+        is_named_exactly = isinstance(self["target_modules"], str) or module in self["target_modules"]
+        if layers in (None, []) or is_named_exactly:
             return True
-        stacks = [self["layers_pattern"]] if isinstance(self["layers_pattern"], str) else self["layers_pattern"]
-        matches = (
-            self._match("layers_pattern", rf"(?:.*?\.)?{s}\.(?P<layer>\d+)\..*", module) for s in stacks or ["[^.]*"]
-        )
-        match = next(filter(None, matches), None)
-        return match is not None and int(match["layer"]) in (layers if isinstance(layers, list) else [layers])
+        return self._layer_of(module) in (layers if isinstance(layers, list) else [layers])
+
+    def _layer_of(self, module: str) -> int | None:
+        patterns = self["layers_pattern"] or ["[^.]*"]
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            if match := self._match("layers_pattern", rf"(?:.*?\.)?{pattern}\.(?P<layer>\d+)\..*", module):
+                return int(match["layer"])
+        return None
+
+    def targets_parameter(self, parameter: str) -> bool:
+        return self._names("target_parameters", parameter)
+
+    @property
+    def swaps_sides_of_stacks(self) -> bool:
+        """Whether PEFT was older than 0.19, which learnt that a stack of experts is [experts, outputs, inputs]."""
+        release = re.match(r"(\d+)\.(\d+)", str(self.stored.get("peft_version")))
+        return release is None or (int(release[1]), int(release[2])) < (0, 19)
 
     def _for_module(self, default: str, patterns: str, module: str) -> float:
         found = (value for key, value in self[patterns].items() if self._match(patterns, rf"(.*\.)?({key})", module))

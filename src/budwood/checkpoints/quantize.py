@@ -1,51 +1,107 @@
-"""Weights as 4-bit or 8-bit codes, in groups that share a scale."""
+"""The formats in which weights are held: floats, or codes in groups that share a scale."""
 
 from dataclasses import dataclass
 
+import ml_dtypes  # noqa: F401  (gives NumPy the names of the short floats)
 import numpy as np
 
 from budwood.errors import LoadError
 
-QUANTIZATIONS = ("auto", "none", "int8", "nf4", "fp4")
-GROUP = 64
-_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3], np.float32) / np.float32(12)
-LEVELS = {
-    "nf4": np.array(
-        [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
-         -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
-         0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
-         0.7229568362236023, 1.0],
-        np.float32,
-    ),
-    "fp4": np.concatenate([_FP4, 0 - _FP4]),
-}  # fmt: skip
+GROUP = 64  # quantised rows are padded to a multiple of this, and every format's own group divides it
+LARGEST_COARSE_LEVEL = 53
+
+
+@dataclass(frozen=True)
+class Format:
+    """A float's `name` is also its NumPy type."""
+
+    name: str
+    bits: int
+    group: int = 0  # weights that share a scale; 0 for floats
+    levels: tuple[float, ...] = ()  # what each code stands for. Without them, a code stands for itself over `units`.
+    units: int = 1  # a level times this is nearly a whole number, and fits in int8
+    coarse_units: int = 1  # the same for 4-bit levels where a kernel needs them within LARGEST_COARSE_LEVEL
+    scale_type: str = "float16"
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.group > 0
+
+    @property
+    def weight_bytes(self) -> float:
+        """With its share of a scale."""
+        scale_bytes = np.dtype(self.scale_type).itemsize / self.group if self.is_quantized else 0
+        return self.bits / 8 + scale_bytes
+
+    @property
+    def level_array(self) -> np.ndarray:
+        return np.array(self.levels, np.float32)
+
+    def quantize(self, weights: np.ndarray) -> "Quantized":
+        """Each group's largest weight gets the level 1 or -1. So the 4-bit codes are those that bitsandbytes gives."""
+        padded = pad_columns(weights)
+        groups = padded.astype(np.float32).reshape(-1, self.group)
+        largest = np.abs(groups).max(axis=1, keepdims=True)
+        scales = largest.astype(self.scale_type)
+        if self.levels:
+            groups *= 1 / np.maximum(largest, np.float32(1e-38))
+            codes = _nearest(groups, self.level_array)
+        else:
+            groups *= self.units / np.maximum(scales.astype(np.float32), np.float32(1e-30))
+            codes = np.rint(groups, out=groups).clip(-self.units, self.units).astype(np.int8)
+        return Quantized(self, codes.reshape(padded.shape), scales.reshape(len(padded), -1))
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """Weight [row, column] is the level of its code times `scales[row, column // GROUP]`."""
+    """Weight [row, column] is the level of its code times `scales[row, column // format.group]`."""
 
-    kind: str  # nf4, fp4 or int8
-    codes: np.ndarray  # [rows, columns]: uint8 indices into LEVELS, or int8 in 127ths
-    scales: np.ndarray  # float16 [rows, columns / GROUP]
+    format: Format
+    codes: np.ndarray  # [rows, a multiple of GROUP]: uint8 if the format has levels, else int8
+    scales: np.ndarray  # [rows, groups]
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Quantized":
+        return Quantized(self.format, self.codes[rows], self.scales[rows])
 
     def dense(self) -> np.ndarray:
-        levels = self.codes / np.float32(127) if self.kind == "int8" else LEVELS[self.kind][self.codes]
-        return levels * self.scales.astype(np.float32).repeat(GROUP, axis=1)
+        if self.format.levels:
+            levels = self.format.level_array[self.codes]
+        else:
+            levels = self.codes / np.float32(self.format.units)
+        return levels * self.scales.astype(np.float32).repeat(self.format.group, axis=1)
 
 
-def quantize(weights: np.ndarray, kind: str) -> Quantized:
-    """Quantise [rows, a multiple of GROUP]. The 4-bit codes are those that bitsandbytes gives."""
-    groups = weights.astype(np.float32).reshape(-1, GROUP)
-    largest = np.abs(groups).max(axis=1, keepdims=True)
-    scales = largest.astype(np.float16)
-    if kind == "int8":
-        groups *= 127 / np.maximum(scales.astype(np.float32), np.float32(1e-30))
-        codes = np.rint(groups, out=groups).clip(-127, 127).astype(np.int8)
-    else:
-        groups *= 1 / np.maximum(largest, np.float32(1e-38))
-        codes = _nearest(groups, LEVELS[kind])
-    return Quantized(kind, codes.reshape(weights.shape), scales.reshape(len(weights), -1))
+def _with_signs(*sizes: float) -> tuple[float, ...]:
+    """The levels of a 4-bit float, whose highest bit is its sign."""
+    return (*sizes, *(0 - size for size in sizes))
+
+
+_NF4_LEVELS = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+_FP4_LEVELS = _with_signs(*(twelfths / 12 for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
+_MXFP4_LEVELS = _with_signs(0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+FLOAT32 = Format("float32", bits=32)
+FLOAT16 = Format("float16", bits=16)
+BFLOAT16 = Format("bfloat16", bits=16)
+INT8 = Format("int8", bits=8, group=GROUP, units=127)
+NF4 = Format("nf4", bits=4, group=GROUP, levels=_NF4_LEVELS, units=127, coarse_units=53)  # 53 rounds them least
+FP4 = Format("fp4", bits=4, group=GROUP, levels=_FP4_LEVELS, units=120, coarse_units=48)  # exact for twelfths
+MXFP4 = Format("mxfp4", bits=4, group=32, levels=_MXFP4_LEVELS, units=2, coarse_units=2, scale_type="float8_e8m0fnu")
+FORMATS = {one.name: one for one in (FLOAT32, FLOAT16, BFLOAT16, INT8, NF4, FP4, MXFP4)}
+
+CHOICES: dict[str, Format | None] = {"none": None, "int8": INT8, "nf4": NF4, "fp4": FP4}  # of `--quantize`
+QUANTIZATIONS = ("auto", *CHOICES)
+ALIASES = {"8bit": "int8", "4bit": "nf4"}
+
+
+def pad_columns(values: np.ndarray, group: int = 1) -> np.ndarray:
+    """To a multiple of GROUP weights. `group` is how many weights each value stands for."""
+    missing = -values.shape[1] % (GROUP // group)
+    return np.pad(values, ((0, 0), (0, missing))) if missing else values
 
 
 def _nearest(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
@@ -53,11 +109,13 @@ def _nearest(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
     ranks = np.zeros(values.shape, np.uint8)
     for midpoint in (levels[order[:-1]] + levels[order[1:]]) / 2:  # several times faster than a binary search
         ranks += (values > midpoint).view(np.uint8)
-    return ranks if (order == np.arange(16)).all() else order[ranks]
+    is_sorted = (order == np.arange(len(levels))).all()
+    return ranks if is_sorted else order[ranks]
 
 
 def read_quantization(name: str) -> str:
-    kind = {"8bit": "int8", "4bit": "nf4"}.get(name := str(name).strip().lower(), name)
-    if kind not in QUANTIZATIONS:
+    name = str(name).strip().lower()
+    quantization = ALIASES.get(name, name)
+    if quantization not in QUANTIZATIONS:
         raise LoadError(f"There is no quantisation {name!r}. Choose from {', '.join(QUANTIZATIONS)}.")
-    return kind
+    return quantization

@@ -1,6 +1,6 @@
 """The tensors of a checkpoint, read a slice at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -26,37 +26,55 @@ class Tensors:
         self.stored_names: dict[str, str] = {}
         for file in self.files:
             for stored_name, stored in open_tensors(file).items():
-                if (name := rename(stored_name)) is None:
-                    continue
-                if name in self._stored:
-                    raise LoadError(f"{source.name} holds {stored_name} twice.")
-                self._stored[name], self.stored_names[name] = stored, stored_name
+                name = rename(stored_name)
+                if name is not None:
+                    self._add(name, stored_name, stored)
+
+    def _add(self, name: str, stored_name: str, stored: Stored) -> None:
+        if name in self._stored:
+            raise LoadError(f"{self.source.name} holds {stored_name} twice.")
+        self._stored[name] = stored
+        self.stored_names[name] = stored_name
+
+    def split(self, name: str, pieces: Mapping[str, Stored]) -> None:
+        """From now on the tensor is known only by its pieces."""
+        del self._stored[name]
+        stored_name = self.stored_names.pop(name)
+        for piece_name, piece in pieces.items():
+            self._add(piece_name, stored_name, piece)
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
-    def shape(self, name: str) -> tuple[int, ...]:
+    def stored(self, name: str) -> Stored:
         if name not in self._stored:
             raise LoadError(f"{self.source.name} lacks the tensor {name}.")
-        return self._stored[name].shape
+        return self._stored[name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.stored(name).shape
 
     def dtype(self, name: str) -> str:
-        return self._stored[name].dtype
+        return self.stored(name).dtype
 
     def read(self, name: str, *slices: slice) -> np.ndarray:
-        self.shape(name)
-        return self._stored[name].read(slices)
+        return self.stored(name).read(slices)
 
     def floats(self, name: str, *slices: slice) -> np.ndarray:
         """As stored, which must be finite numbers of 16 or 32 bits."""
-        self.shape(name)
-        if self.dtype(name) not in FLOATS:
-            found = f"{self.stored_names[name]} in {self.source.name} is {self.dtype(name)}"
-            raise LoadError(f"{found}, not a float of 16 or 32 bits.")
-        values = self.read(name, *slices)
+        self.expect_floats(name)
+        return self.finite(name, self.read(name, *slices))
+
+    def finite(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Gives back `values`, which came from that tensor."""
         if not np.isfinite(values.astype(np.float32, copy=False)).all():
             raise LoadError(f"{self.stored_names[name]} in {self.source.name} holds NaN or infinity.")
         return values
+
+    def expect_floats(self, name: str) -> None:
+        if self.dtype(name) not in FLOATS:
+            found = f"{self.stored_names[name]} in {self.source.name} is {self.dtype(name)}"
+            raise LoadError(f"{found}, not a float of 16 or 32 bits.")
 
     def expect(self, name: str, *shape: int) -> None:
         if self.shape(name) != shape:

@@ -11,10 +11,9 @@ from budwood import cache
 from budwood.backends.interface import Chunk, Logits, Output, Paged
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.peft_config import LoraConfig
-from budwood.checkpoints.tensors import Tensors
 from budwood.decoder.adapter import Adapter, base_adapter, build_adapter
+from budwood.decoder.architecture import LAYER_EMBEDDING
 from budwood.decoder.changes import AdapterChanges
-from budwood.decoder.families import short_name
 from budwood.decoder.transformer import forward
 from budwood.decoder.weights import Weights
 
@@ -29,13 +28,15 @@ class Decoder:
         self.weights = weights
         self.architecture = weights.architecture
         self.max_rows = max_rows
-        self.program = weights.backend.record(partial(forward, weights), max_rows, exact=weights.quantize == "none")
+        self.program = weights.backend.record(
+            partial(forward, self.architecture), weights.as_patch(), max_rows, exact=weights.quantize == "none"
+        )
         self.base = base_adapter(weights)
 
     def load_adapter(self, source: Source) -> Adapter:
         """Safe to call while another thread runs the decoder."""
         config = LoraConfig(source)
-        tensors = Tensors(source, short_name)
+        tensors = self.architecture.open_tensors(source)
         digest = cache.digest(tensors.digest, config.content)
         changes = AdapterChanges(tensors, config, self.architecture, self.weights.checkpoint.name)
         return build_adapter(changes, digest, self.weights, self.program)
@@ -57,21 +58,26 @@ class Decoder:
             rows = slice(first_row, first_row + chunk.scored_rows)
             first_row = rows.stop
             if shortlist and shortlist.ids is not None and is_short:
-                results[place] = Logits(self._cap(shortlist.scores[rows]), shortlist.ids[rows])
+                results[place] = Logits(self._finish(shortlist.scores[rows]), shortlist.ids[rows])
             else:
-                results[place] = Logits(self._cap(self._fit_head(scores[rows], hidden, rows, chunk.cache.adapter)))
+                results[place] = Logits(self._finish(self._fit_head(scores[rows], hidden, rows, chunk.cache.adapter)))
         return [results[place] for place in range(len(chunks))]
 
     def _embed(self, adapter: Adapter, chunks: Sequence[Chunk[Adapted]]) -> np.ndarray:
+        """[rows, hidden], followed by every layer's own embedding where there are such."""
         family = self.architecture.family
-        ids = np.array([token for chunk in chunks for token in chunk.tokens])
-        rows = adapter.embeddings[family.embedding].look_up(ids)
-        if family.scales_embedding:
-            rows *= np.float32(self.architecture.embedding_scale)
+        tables = self.architecture.modules.embeddings
+
+        def look_up(module: str, ids: np.ndarray) -> np.ndarray:
+            found = adapter.embeddings[module].look_up(ids)
+            return found if tables[module].factor == 1 else found * np.float32(tables[module].factor)
+
+        tokens = np.array([token for chunk in chunks for token in chunk.tokens])
+        rows = look_up(family.embedding, tokens)
         if family.positions:
-            positions = np.concatenate([chunk.first_position + np.arange(chunk.row_count) for chunk in chunks])
-            rows += adapter.embeddings[family.positions].look_up(positions)
-        return rows
+            positions = np.concatenate([np.arange(chunk.first_position, chunk.end_position) for chunk in chunks])
+            rows += look_up(family.positions, positions)
+        return np.concatenate([rows, look_up(LAYER_EMBEDDING, tokens)], axis=1) if LAYER_EMBEDDING in tables else rows
 
     def _can_take_shortlist(self, chunk: Chunk[Adapted]) -> bool:
         """Only if the kernels scored every token of the adapter's."""
@@ -91,6 +97,12 @@ class Decoder:
                 row[adapter.head_ids] = np.einsum("vh,h->v", adapter.head_rows, state) + adapter.head_bias
         return scores
 
-    def _cap(self, scores: np.ndarray) -> np.ndarray:
-        cap = self.architecture.logit_cap
-        return np.tanh(scores / np.float32(cap)) * np.float32(cap) if cap else scores
+    def _finish(self, scores: np.ndarray) -> np.ndarray:
+        """In place."""
+        if self.architecture.logit_factor != 1:
+            scores *= np.float32(self.architecture.logit_factor)
+        if cap := np.float32(self.architecture.logit_cap):
+            scores /= cap
+            np.tanh(scores, out=scores)
+            scores *= cap
+        return scores

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from budwood.backends.interface import Rotary
+from budwood.backends.operations import Rotary
 from budwood.errors import UnsupportedError
 
 # As YaRN defines them
@@ -18,6 +18,8 @@ YARN_LEAST_RAMP = 0.001  # in pairs, in place of a ramp with no width
 def make_rotary(rope: dict[str, Any], head_size: int, context: int) -> tuple[Rotary, int]:
     """Also the longest context for these frequencies: `dynamic` and `longrope` change them beyond it."""
     kind = rope.get("rope_type", "default")
+    if kind == "proportional":
+        return _proportional(rope, head_size), context
     rotated_size = int(head_size * rope.get("partial_rotary_factor", 1))
     theta = rope["rope_theta"]
     if not (theta > 0 and rotated_size > 0 and rotated_size + rotated_size % 2 <= head_size):
@@ -51,6 +53,15 @@ def make_rotary(rope: dict[str, Any], head_size: int, context: int) -> tuple[Rot
     if not np.isfinite([*frequencies, magnitude]).all():
         raise ValueError("the rope scaling gives frequencies that are not finite")
     return Rotary(frequencies=frequencies.astype(np.float32), magnitude=magnitude), context
+
+
+def _proportional(rope: dict[str, Any], head_size: int) -> Rotary:
+    """The frequencies of a whole head, of which the slowest stand still."""
+    linear = {"rope_type": "linear", "rope_theta": rope["rope_theta"], "factor": rope.get("factor", 1)}
+    rotary, _ = make_rotary(linear, head_size, context=1)
+    turning_pairs = int(rope.get("partial_rotary_factor", 1) * head_size // 2)
+    rotary.frequencies[turning_pairs:] = 0
+    return rotary
 
 
 def _llama3_ramp(rope: dict[str, Any], turns: np.ndarray) -> np.ndarray:

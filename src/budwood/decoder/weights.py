@@ -1,7 +1,7 @@
-"""A base's weights: checked against its architecture, quantised and packed into the cache, then mapped."""
+"""A base's weights: quantised and packed into the cache, then mapped."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -9,125 +9,75 @@ import numpy as np
 from tqdm import tqdm
 
 from budwood import cache
-from budwood.backends.interface import Backend, Linear, Matrix, Norm
-from budwood.checkpoints.locate import Source
-from budwood.checkpoints.matrices import StoredMatrix
-from budwood.checkpoints.quantize import GROUP, QUANTIZATIONS
-from budwood.checkpoints.tensors import Tensors
-from budwood.decoder.architecture import HEAD, Architecture
-from budwood.decoder.families import short_name
+from budwood.backends.interface import Backend, Matrix, PartPatch, Patch
+from budwood.checkpoints.quantize import GROUP
+from budwood.decoder.architecture import LAYER_EMBEDDING
+from budwood.decoder.checkpoint import Checkpoint
+from budwood.decoder.modules import Part
 from budwood.errors import LoadError
-from budwood.machine import available_memory, format_size, usable_cores
+from budwood.machine import usable_cores
 
 log = logging.getLogger("budwood")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SLICE_WEIGHTS = 2**20  # prepared at once by one thread
-BYTES = {"nf4": 0.5 + 2 / GROUP, "fp4": 0.5 + 2 / GROUP, "int8": 1 + 2 / GROUP, "float32": 4}  # a weight; else 2
+MOST_THREADS = 8
+SLICES_A_THREAD = 4  # that are held in memory at once
+PROGRESS_FORM = "{l_bar}{bar}| {elapsed}<{remaining}"
+
+Work = Sequence[tuple[str, Callable[[], np.ndarray]]]  # each makes the next piece of the array with that name
 
 
-def row_slices(start: int, end: int, width: int) -> list[tuple[int, int]]:
+def row_slices(rows: int, width: int) -> list[slice]:
     step = max(1, SLICE_WEIGHTS // width // GROUP) * GROUP
-    return [(first, min(first + step, end)) for first in range(start, end, step)]
-
-
-class Checkpoint:
-    """A base's files, with every tensor accounted for."""
-
-    def __init__(self, source: Source, architecture: Architecture) -> None:
-        self.name, self.architecture = source.name, architecture
-        self.tensors = tensors = Tensors(source, short_name)
-        family = architecture.family
-        stored_as = {}  # a tied checkpoint holds one of the two
-        for module, other in ((HEAD, family.embedding), (family.embedding, HEAD)):
-            if architecture.tied and f"{module}.weight" not in tensors and f"{other}.weight" in tensors:
-                stored_as[module] = other
-        self.matrices = {
-            module: StoredMatrix(tensors, stored_as.get(module, module), shape.outputs, shape.inputs, shape.transposed)
-            for module, shape in architecture.projections.items()
-        } | {
-            module: StoredMatrix(tensors, stored_as.get(module, module), rows, architecture.hidden)
-            for module, rows in architecture.embeddings.items()
-        }
-        self.vectors = {f"{module}.bias": p.outputs for module, p in architecture.projections.items() if p.biased}
-        for part in ("weight", "bias") if family.centred_norms else ("weight",):
-            self.vectors |= {f"{module}.{part}": width for module, width in architecture.norms.items()}
-        for name, width in self.vectors.items():
-            tensors.expect(name, width)
-        used = {name for matrix in self.matrices.values() for name in matrix.names} | set(self.vectors)
-        if unused := [stored for name, stored in tensors.stored_names.items() if name not in used]:
-            raise LoadError(f"{self.name} holds {unused[0]}, which a causal model with its config.json does not use.")
-        self.stored_kind = next((matrix.stored_kind for matrix in self.matrices.values() if matrix.stored_kind), None)
-
-    def wanted(self, module: str, quantize: str) -> str:
-        """What becomes of one module. Layers that a quantised checkpoint spared stay as they are."""
-        if quantize == "none" or module in self.architecture.embeddings:
-            return "none"
-        if module == HEAD:
-            return "int8"
-        return "none" if self.stored_kind and not self.matrices[module].stored_kind else quantize
-
-    def kind(self, module: str, quantize: str) -> str:
-        return self.matrices[module].kind(self.wanted(module, quantize))
-
-    def size(self, quantize: str, widest: int = 4) -> int:
-        """`widest` is the most bytes that the back end gives a weight."""
-        each = {name: min(BYTES.get(self.kind(name, quantize), 2), widest) for name in self.matrices}
-        return int(sum(matrix.outputs * matrix.inputs * each[name] for name, matrix in self.matrices.items()))
-
-    def sizes(self) -> dict[str, int]:
-        """In each quantisation that it can run as."""
-        kinds = ["none", self.stored_kind] if self.stored_kind else [kind for kind in QUANTIZATIONS if kind != "auto"]
-        return {kind: self.size(kind) for kind in kinds}
-
-    def choose(self, quantize: str, roomy: str = "int8", memory: int | None = None, widest: int = 4) -> str:
-        """Settle `auto`, and refuse what cannot be. `roomy` is the choice where it fits."""
-        memory = available_memory() if memory is None else memory
-        if quantize == "auto":
-            quantize = self.stored_kind or (roomy if self.size(roomy, widest) < 0.8 * memory else "nf4")
-        if self.stored_kind and quantize not in (self.stored_kind, "none"):
-            raise LoadError(f"{self.name} is stored as {self.stored_kind}, so it cannot run as {quantize}.")
-        if (size := self.size(quantize, widest)) > memory:
-            hint = f" As nf4 it needs {format_size(self.size('nf4'))}." if size > self.size("nf4") else ""
-            raise LoadError(
-                f"{self.name} needs {format_size(size)} as {quantize}, but {format_size(memory)} is free.{hint}"
-            )
-        return quantize
+    return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint, quantize: str, backend: Backend) -> None:
-        self.checkpoint, self.quantize, self.backend = checkpoint, quantize, backend
-        self.architecture = shapes = checkpoint.architecture
-        modules = shapes.linears, shapes.projections, shapes.embeddings, checkpoint.vectors, shapes.tied
-        self.key = cache.digest(checkpoint.tensors.digest, quantize, FORMAT_VERSION, GROUP, backend.layout, modules)
+        self.checkpoint = checkpoint
+        self.quantize = quantize
+        self.backend = backend
+        self.architecture = architecture = checkpoint.architecture
+        self._modules = architecture.modules
+        source = (checkpoint.tensors.digest, FORMAT_VERSION, architecture.tied, architecture.fp8_block)
+        self.key = cache.digest(source, quantize, GROUP, backend.layout, self._modules)
         self._prepared = cache.entry("weights", self.key, self._prepare)
-        self.nbytes = sum(array.nbytes for array in self._prepared.values())
+        table_rows = {
+            module: (table.width, checkpoint.matrices[module].float_format.name)
+            for module, table in self._modules.embeddings.items()
+        }
+        tables_key = cache.digest(source, self._modules.embeddings)
+        self.embeddings = cache.tables("weights", tables_key, self._prepare_tables, table_rows)
+        # Every step needs some rows of these, so the system should have room to cache them.
+        counted_tables = [table for module, table in self.embeddings.items() if module != LAYER_EMBEDDING]
+        self.nbytes = sum(array.nbytes for array in self._prepared.values()) + sum(one.nbytes for one in counted_tables)
 
     def _prepare(self) -> cache.Pieces:
-        checkpoint, shapes = self.checkpoint, self.architecture
-        spans = {f"{name}.{i}": part for name, parts in shapes.linears.items() for i, part in enumerate(parts)}
         work = [
-            (name, partial(self._pack, module, *rows))
-            for name, (module, start, end) in spans.items()
-            for rows in row_slices(start, end, shapes.projections[module].inputs)
-        ] + [
-            (module, partial(checkpoint.matrices[module].rows, *rows, "none"))
-            for module, count in shapes.embeddings.items()
-            for rows in row_slices(0, count, shapes.hidden)
+            (f"{name}.{index}", partial(self._pack, module, part, rows))
+            for name, parts in self._modules.linears.items()
+            for index, part in enumerate(parts)
+            for module in part.modules
+            for rows in row_slices(part.row_count, self._modules.projections[module].inputs)
         ]
-        threads, hidden = min(8, usable_cores()), None if log.isEnabledFor(logging.INFO) else True
-        title, form = f"Preparing {checkpoint.name} as {self.quantize}", "{l_bar}{bar}| {elapsed}<{remaining}"
-        with ThreadPoolExecutor(threads) as pool:
-            for first in tqdm(range(0, len(work), 4 * threads), title, leave=False, disable=hidden, bar_format=form):
-                names, jobs = zip(*work[first : first + 4 * threads], strict=True)
-                yield from zip(names, pool.map(lambda job: job(), jobs), strict=True)
-        for name in checkpoint.vectors:
-            yield name, checkpoint.tensors.floats(name).astype(np.float32)
+        yield from _in_threads(work, f"Preparing {self.checkpoint.name} as {self.quantize}")
+        for name in self.checkpoint.vector_shapes:
+            yield name, self.checkpoint.tensors.floats(name).astype(np.float32).reshape(-1)
 
-    def _pack(self, module: str, start: int, end: int) -> np.ndarray:
-        wanted = self.checkpoint.wanted(module, self.quantize)
-        return self.backend.pack(self.checkpoint.matrices[module].rows(start, end, wanted))
+    def _prepare_tables(self) -> cache.Pieces:
+        work = [
+            (module, partial(self.checkpoint.matrices[module].floats, rows.start, rows.stop))
+            for module, table in self._modules.embeddings.items()
+            for rows in row_slices(table.rows, table.width)
+        ]
+        return _in_threads(work, f"Preparing the embeddings of {self.checkpoint.name}")
+
+    def _pack(self, module: str, part: Part, rows: slice) -> np.ndarray:
+        own_rows = part.rows[rows]
+        first, last = int(own_rows[0]), int(own_rows[-1])
+        values = self.checkpoint.matrices[module].rows(first, last + 1, self.checkpoint.wanted(module, self.quantize))
+        return self.backend.pack(values[own_rows - first] if part.run else values)
 
     def dense(self, module: str, exact: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
         """Slices of a matrix in float32: the values that the kernels use or, if `exact`, those stored."""
@@ -137,27 +87,58 @@ class Weights:
                 " or saved embeddings needs those that are served. Put them back, or load the model again."
             )
         matrix = self.checkpoint.matrices[module]
-        wanted = "none" if exact else self.checkpoint.wanted(module, self.quantize)
-        for start, end in row_slices(0, matrix.outputs, matrix.inputs):
-            yield slice(start, end), matrix.dense(start, end, wanted)
+        wanted = None if exact else self.checkpoint.wanted(module, self.quantize)
+        for rows in row_slices(matrix.outputs, matrix.inputs):
+            yield rows, matrix.dense(rows.start, rows.stop, wanted)
 
-    def vector(self, name: str) -> np.ndarray | None:
-        return self._prepared[name].view(np.float32) if name in self.checkpoint.vectors else None
+    def vector(self, tensor: str) -> np.ndarray:
+        return self._prepared[tensor].view(np.float32).reshape(self.checkpoint.vector_shapes[tensor])
 
-    def embedding(self, module: str) -> np.ndarray:
-        return self._prepared[module].view(self.checkpoint.kind(module, "none")).reshape(-1, self.architecture.hidden)
+    def bias(self, module: str) -> np.ndarray | None:
+        return self.vector(f"{module}.bias") if self._modules.projections[module].biased else None
 
-    def norm(self, module: str, weight: np.ndarray | None = None, bias: np.ndarray | None = None) -> Norm:
-        """The base's norm, or that with an adapter's own weight or bias."""
-        family = self.architecture.family
-        weight = self._prepared[f"{module}.weight"].view(np.float32) if weight is None else weight.astype(np.float32)
-        bias = self.vector(f"{module}.bias") if bias is None else bias
-        return Norm(module, weight + family.norm_offset, bias, self.architecture.epsilon, family.centred_norms)
+    def bytes_read(self, rows: int) -> float:
+        """Of the matrices, in one step, if each row chooses its experts at random."""
+        shares = {}
+        for experts in (layer.routed.experts for layer in self.architecture.layers if layer.routed):
+            shares[experts.up.name] = shares[experts.down.name] = 1 - (1 - experts.chosen / experts.count) ** rows
+        return sum(
+            self._prepared[f"{name}.{index}"].nbytes * shares.get(name, 1)
+            for name, parts in self._modules.linears.items()
+            for index in range(len(parts))
+        )
 
-    def linear(self, name: str) -> Linear:
-        parts, matrices, biases = self.architecture.linears[name], [], []
-        for index, (module, start, end) in enumerate(parts):
-            kind, bias = self.checkpoint.kind(module, self.quantize), self.vector(f"{module}.bias")
-            matrices.append(Matrix(kind, self._prepared[f"{name}.{index}"], end - start))
-            biases.append(None if bias is None else bias[start:end])
-        return Linear(name, self.architecture.projections[parts[0].module].inputs, tuple(matrices), tuple(biases))
+    def as_patch(self) -> Patch:
+        """Every site's weights."""
+        patch: Patch = {}
+        for name, source in self._modules.vectors.items():
+            bias = self.vector(source.bias) if source.bias else None
+            patch[name] = [PartPatch(scale=source.prepared(self.vector(source.weight)), bias=bias)]
+        for name, parts in self._modules.linears.items():
+            patch[name] = [self._part(part, self._prepared[f"{name}.{index}"]) for index, part in enumerate(parts)]
+        return patch
+
+    def _part(self, part: Part, packed: np.ndarray) -> PartPatch:
+        formats = {self.checkpoint.format(module, self.quantize) for module in part.modules}
+        if len(formats) > 1:
+            raise LoadError(
+                f"{self.checkpoint.name} stores {part.modules[0]} and its fellow experts in different ways."
+            )
+        biases = [bias[part.rows] for bias in map(self.bias, part.modules) if bias is not None]
+        matrix = Matrix(formats.pop(), packed, outputs=part.row_count, experts=len(part.modules))
+        if not biases:
+            return PartPatch(matrix=matrix)
+        is_of_experts = self._modules.projections[part.modules[0]].role == "expert"
+        return PartPatch(matrix=matrix, bias=np.stack(biases) if is_of_experts else biases[0])
+
+
+def _in_threads(work: Work, title: str) -> cache.Pieces:
+    threads = min(MOST_THREADS, usable_cores())
+    at_once = SLICES_A_THREAD * threads
+    is_hidden = None if log.isEnabledFor(logging.INFO) else True  # None leaves it to whether there is a terminal
+    with ThreadPoolExecutor(threads) as pool:
+        for first in tqdm(
+            range(0, len(work), at_once), title, leave=False, disable=is_hidden, bar_format=PROGRESS_FORM
+        ):
+            names, makers = zip(*work[first : first + at_once], strict=True)
+            yield from zip(names, pool.map(lambda make: make(), makers), strict=True)

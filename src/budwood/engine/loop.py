@@ -40,7 +40,7 @@ class Engine:
     def __init__(self, runner: Runner, speculate: bool) -> None:
         self.runner = runner
         self.scheduler = Scheduler(runner)
-        self.speculation = Speculation() if speculate and runner.speculates else None
+        self.speculation = Speculation(runner.second_row_share) if speculate and runner.max_guesses else None
         self.failure: EngineError | None = None  # why it has stopped
         self.steps = 0
         self.batch_size = 0
@@ -142,7 +142,7 @@ class Engine:
     def _forward(self, batch: dict[Sequence, Chunk[Cache]]) -> tuple[list[Logits | Exception], float]:
         """Also gives the seconds that it took."""
         rows = sum(len(chunk.tokens) for chunk in batch.values())
-        guesses = sum(max(0, len(chunk.tokens) - sequence.pending_tokens) for sequence, chunk in batch.items())
+        guesses = sum(chunk.guessed_rows for chunk in batch.values())
         started = time.perf_counter()
         results = list(self.runner.forward(list(batch.values())))
         seconds = time.perf_counter() - started

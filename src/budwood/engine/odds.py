@@ -24,7 +24,9 @@ def _running_mean(mean: float, value: float) -> float:
 class RowCosts:
     """The price of one more row in a step, in tokens that the step would give anyway."""
 
-    def __init__(self) -> None:
+    def __init__(self, second_row_share: float) -> None:
+        """See `Runner.second_row_share`."""
+        self._second_row_share = second_row_share
         self._row_seconds = 0.0
         self._step_seconds = 0.0  # of a step that only decodes
         self._hidden_rows = 0  # for each sequence
@@ -39,8 +41,8 @@ class RowCosts:
         step_seconds = self._step_seconds or seconds
         row_seconds = self._row_seconds or step_seconds / ROWS_A_STEP_IS_WORTH
         rows_behind_the_wait = int(HIDDEN_SHARE * step_seconds / row_seconds / sequences)
-        self._hidden_rows = max(0, rows_behind_the_wait - 1)
-        self.break_even_chance = GUESS_OVERHEAD * row_seconds * sequences / step_seconds
+        self._hidden_rows = 0 if self._second_row_share else max(0, rows_behind_the_wait - 1)
+        self.break_even_chance = max(GUESS_OVERHEAD * row_seconds * sequences / step_seconds, self._second_row_share)
 
     def pays(self, chance: float, earlier_guesses: int) -> bool:
         cost = HIDDEN_ROW_COST if earlier_guesses < self._hidden_rows else 1

@@ -25,12 +25,13 @@ class Cache(Protocol):
         """Advance, up to the position `limit`, over any of `tokens` that another sequence has computed."""
 
     def reserve(self, length: int) -> bool:
-        """Make room to grow to `length` tokens. False if there is none."""
+        """Make room for the next step on the way to `length` tokens, and keep it. False if there is none."""
 
     def fork(self) -> "Cache":
         """A copy that takes no room until one of the two grows."""
 
-    def truncate(self, length: int) -> None: ...
+    def truncate(self, length: int) -> None:
+        """Take back some of the last chunk's guesses."""
 
     def free(self) -> None: ...
 
@@ -43,7 +44,8 @@ class PageUse(NamedTuple):
 class Runner(Protocol):
     context: int  # the longest sequence that fits both the model and the KV memory
     max_rows: int  # tokens in one step
-    speculates: bool
+    max_guesses: int  # in one chunk
+    second_row_share: float  # how many more weights a step reads for two rows than for one: 0, unless it has experts
 
     def open(self, adapter: Adapter, tenant: str) -> Cache:
         """An empty cache. It reuses only what was computed for the same tenant."""

@@ -29,14 +29,15 @@ class Scheduler(Admission):
         for sequence in reading:
             if not spare_rows:
                 break
-            _catch_up(sequence)
+            if not _catch_up(sequence):
+                continue
             rows[sequence] = min(spare_rows, sequence.pending_tokens)
             spare_rows -= rows[sequence]
 
         batch = {}
         for sequence, count in rows.items():
-            batch[sequence] = _chunk(sequence, count, most_guesses=spare_rows)
-            spare_rows -= len(batch[sequence].tokens) - count
+            batch[sequence] = _chunk(sequence, count, most_guesses=min(spare_rows, self._runner.max_guesses))
+            spare_rows -= batch[sequence].guessed_rows
             sequence.last_step = self._step
         return batch
 
@@ -63,12 +64,13 @@ class Scheduler(Admission):
             sequence.cache.truncate(len(sequence.tokens) - 1)
 
 
-def _catch_up(sequence: Sequence) -> None:
-    """Another sequence may have computed more of this prompt since it started."""
+def _catch_up(sequence: Sequence) -> bool:
+    """Another sequence may have computed more of this prompt since it started. False if it then lacks room to go on."""
     assert sequence.cache
     before = sequence.computed_tokens
     sequence.cache.reuse(sequence.tokens, sequence.first_unscored)
     sequence.cached_tokens += sequence.computed_tokens - before
+    return sequence.computed_tokens == before or sequence.cache.reserve(len(sequence.tokens))
 
 
 def _chunk(sequence: Sequence, count: int, most_guesses: int) -> Chunk[Cache]:
@@ -80,4 +82,6 @@ def _chunk(sequence: Sequence, count: int, most_guesses: int) -> Chunk[Cache]:
     if guesses and sequence.cache.reserve(start + count + len(guesses)):
         tokens += guesses
     scored_rows = max(0, start + len(tokens) - sequence.first_unscored)
-    return Chunk(sequence.cache, tokens, start, scored_rows, sequence.needs_only_top_scores)
+    return Chunk(
+        sequence.cache, tokens, start, scored_rows, sequence.needs_only_top_scores, guessed_rows=len(tokens) - count
+    )

@@ -35,8 +35,8 @@ HIGHEST_PRIOR = 0.5
 class Speculation:
     """What sequences share. All that is learnt from text is kept for each tenant, since timing would show it."""
 
-    def __init__(self) -> None:
-        self.costs = RowCosts()
+    def __init__(self, second_row_share: float) -> None:
+        self.costs = RowCosts(second_row_share)
         self.hit_rates: Callable[[str], HitRates] = lru_cache(MAX_TENANTS)(lambda _tenant: HitRates())
         self.successors: Callable[[str, str], Successors] = lru_cache(MAX_SUCCESSOR_TABLES)(
             lambda _tenant, _adapter_digest: Successors()

@@ -17,7 +17,7 @@ from peft.tuners.lora.layer import ParamWrapper
 
 from budwood import cache
 from budwood.checkpoints.locate import Source
-from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
+from budwood.checkpoints.peft_config import LoraConfig
 from budwood.checkpoints.tensors import Tensors
 from budwood.errors import LoadError
 from budwood.fallback.classes import is_in_tower
@@ -36,7 +36,7 @@ class TorchAdapter:
 
 
 def load_adapter(source: Source, base: TorchAdapter, base_name: str) -> TorchAdapter:
-    config = LoraConfig(source, PEFT_ONLY)
+    config = LoraConfig(source)
     tensors = Tensors(source)
     nbytes = sum(tensors.floats(name).nbytes for name in tensors.stored_names)
     layout = trained_layout(base.module, [_plain_name(name) for name in tensors.stored_names])

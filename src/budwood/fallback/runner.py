@@ -70,7 +70,8 @@ class TorchCache:
 
 
 class TorchRunner:
-    speculates = False
+    max_guesses = 0
+    second_row_share = 0.0
     max_rows = 256
 
     def __init__(self, context: int, kv_tokens: int, state_tokens: int = 0) -> None:

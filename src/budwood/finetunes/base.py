@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from budwood.checkpoints.description import CONFIG_FILES, TOKENIZER_FILES, describe
 from budwood.checkpoints.files import unchanged
 from budwood.checkpoints.locate import Source
-from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
+from budwood.checkpoints.peft_config import LoraConfig
 from budwood.engine.runner import Adapter, Runner
 from budwood.errors import LoadError
 from budwood.finetunes.finetune import Finetune, read_defaults
@@ -45,7 +45,7 @@ class Base:
             raise LoadError(f"{source.name} is no adapter: it has no adapter_config.json.")
         recipe = recipe or recipe_in(source.folder)
         adapter = self.load_adapter(source)
-        self.identity.check(LoraConfig(source, PEFT_ONLY))
+        self.identity.check(LoraConfig(source))
         language = Language.of(describe(source, self.remote_code, base.language.description), base.language)
         codec, base_codec = language.codec, base.language.codec
         # A tokenizer's class may add a default token, for which the base has no embedding either.

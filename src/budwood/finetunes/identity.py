@@ -12,7 +12,7 @@ from budwood.checkpoints.locate import Source, locate
 from budwood.checkpoints.names import ModelName, are_one_model, read_name
 from budwood.checkpoints.peft_config import LoraConfig
 from budwood.checkpoints.tensors import FLOATS, Tensors, weight_files
-from budwood.decoder.families import short_name
+from budwood.decoder.family import short_name
 from budwood.errors import LoadError
 
 log = logging.getLogger("budwood")

@@ -6,10 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from budwood.backends.cpu.backend import CpuBackend
-from budwood.decoder.architecture import HEAD
+from budwood.checkpoints.quantize import NF4
+from budwood.decoder.checkpoint import Checkpoint
+from budwood.decoder.modules import HEAD
 from budwood.decoder.transformer import forward
-from budwood.decoder.weights import Checkpoint, Weights
+from budwood.decoder.weights import Weights
 from budwood.engine.sequences import MAX_RUNNING
 from budwood.errors import LoadError, UnsupportedError, needs_extra
 from budwood.machine import available_memory
@@ -71,16 +75,23 @@ def on_cpu(checkpoint: Checkpoint, quantize: str, threads: int) -> Placement:
 def on_gpu(checkpoint: Checkpoint, quantize: str, gpu: "Gpu") -> Placement:
     from budwood.backends.cuda.backend import CudaBackend
     from budwood.backends.cuda.selfcheck import check_against_pytorch
+    from budwood.backends.cuda.survey import Survey
 
-    dtype, free = checkpoint.kind(HEAD, "none"), gpu.free_memory()
+    try:
+        forward(checkpoint.architecture, Survey())
+    except UnsupportedError as lack:
+        raise UnsupportedError(f"{lack}, for which budwood has no GPU kernels") from None
+    dtype = checkpoint.format(HEAD, "none").name
     if dtype == "bfloat16" or (dtype == "float32" and quantize != "none"):
         dtype = "bfloat16" if gpu.is_modern else "float16"
-    widest, least = 4 if dtype == "float32" else 2, checkpoint.stored_kind or "nf4"
-    if free < checkpoint.size(least if quantize == "auto" else quantize, widest) < free + gpu.others_memory():
+    widest = np.dtype(dtype).itemsize
+    free = gpu.free_memory()
+    smallest = (checkpoint.stored_quantization or NF4.name) if quantize == "auto" else quantize
+    if free < checkpoint.size(smallest, widest) < free + gpu.others_memory():
         raise UnsupportedError("more weights than one card holds")
     backend = CudaBackend(gpu, dtype)
     weights = Weights(checkpoint, checkpoint.choose(quantize, "none", free, widest), backend)
     if gpu.is_real:
         log.info("Checking the GPU kernels against PyTorch. On the first start they are compiled too.")
-        check_against_pytorch(backend, partial(forward, weights, depth=1))
+        check_against_pytorch(backend, partial(forward, checkpoint.architecture, depth=1), weights.as_patch())
     return Placement(weights, GPU_ROWS, MAX_RUNNING * checkpoint.architecture.context, gpu.free_memory)

@@ -12,7 +12,7 @@ from typing import Any
 from budwood.api import Model
 from budwood.checkpoints.files import unchanged
 from budwood.checkpoints.locate import Source, locate
-from budwood.checkpoints.peft_config import PEFT_ONLY, LoraConfig
+from budwood.checkpoints.peft_config import LoraConfig
 from budwood.checkpoints.quantize import read_quantization
 from budwood.errors import LoadError
 from budwood.finetunes.adapters import Adapters
@@ -90,7 +90,7 @@ def _announce(source: Source, base: Base, seconds: float) -> None:
 def _names_of_base(source: Source, chosen: LoadOptions) -> list[str]:
     """Those that the user has said are the served base's. Giving a base says so of the one that the adapter names."""
     names = [str(name) for name in as_list(chosen.same_base)]
-    named = LoraConfig(source, PEFT_ONLY).base_name if chosen.base else None
+    named = LoraConfig(source).base_name if chosen.base else None
     return [*names, named] if named else names
 
 
@@ -100,7 +100,7 @@ def _find_base(source: Source, chosen: LoadOptions) -> Source:
         if chosen.base:
             raise LoadError(f"{source.name} is a whole model, not an adapter, so it takes no base.")
         return source
-    config = LoraConfig(source, PEFT_ONLY)
+    config = LoraConfig(source)
     if chosen.base:
         found = locate(chosen.base, remote_code=chosen.trust_remote_code)
     elif not config.base_name:

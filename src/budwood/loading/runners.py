@@ -4,16 +4,16 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from budwood.backends.interface import PAGE_TOKENS
+from budwood.backends.interface import PAGE_TOKENS, PageKind
 from budwood.checkpoints.description import describe
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.tensors import Tensors
 from budwood.decoder.architecture import Architecture
+from budwood.decoder.checkpoint import Checkpoint
 from budwood.decoder.decoder import Decoder
-from budwood.decoder.weights import Checkpoint
+from budwood.engine.memory import pages_for
 from budwood.engine.paged_runner import PagedRunner
-from budwood.engine.pages import pages_for
-from budwood.engine.runner import Adapter
+from budwood.engine.runner import Adapter, Runner
 from budwood.errors import BudwoodError, LoadError, UnsupportedError, needs_extra
 from budwood.finetunes.base import Base
 from budwood.finetunes.finetune import Finetune, read_defaults
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("budwood")
 
 DEFAULT_KV_SHARE = 0.5  # of the free memory, at most
+DEFAULT_RECURRENT_STATES = 64  # for 16 streams and their snapshots
 
 
 class Hardware(NamedTuple):
@@ -81,16 +82,24 @@ def _place(source: Source, config: dict[str, Any], quantize: str, hardware: Hard
 
 def _on_decoder(decoder: Decoder, placement: Placement, hardware: Hardware, common: _Common) -> Base:
     weights = placement.weights
-    page_count = _page_count(
-        page_bytes=decoder.program.page_bytes,
-        context=weights.architecture.context,
-        wanted_tokens=placement.kv_tokens,
+    page_bytes = decoder.program.state.page_bytes
+    wanted_pages = {
+        PageKind.FULL: pages_for(placement.kv_tokens),
+        PageKind.WINDOW: pages_for(CPU_KV_TOKENS + decoder.program.state.window_tokens),
+        PageKind.RECURRENT: DEFAULT_RECURRENT_STATES,
+    }
+    kv_bytes = _kv_bytes(
+        least_bytes=sum(page_bytes.values()),
+        wanted_bytes=sum(wanted_pages[kind] * size for kind, size in page_bytes.items()),
         free_bytes=placement.free_memory(),
-        kv_bytes=hardware.kv_bytes,
+        asked_bytes=hardware.kv_bytes,
     )
+    runner = PagedRunner(decoder, kv_bytes)
+    _tell_of_short_context(runner, weights.architecture.context)
+    token_page_bytes = sum(size for kind, size in page_bytes.items() if kind is not PageKind.RECURRENT)
     return Base(
         finetune=common.finetune_of(decoder.base),
-        runner=PagedRunner(decoder, page_count),
+        runner=runner,
         load_adapter=decoder.load_adapter,
         identity=Identity(weights.checkpoint.tensors, common.same_names),
         digest=weights.checkpoint.tensors.digest,
@@ -98,7 +107,7 @@ def _on_decoder(decoder: Decoder, placement: Placement, hardware: Hardware, comm
         device=weights.backend.name,
         nbytes=weights.nbytes,
         sizes=weights.checkpoint.sizes(),
-        kv_bytes_per_token=decoder.program.page_bytes // PAGE_TOKENS,
+        kv_bytes_per_token=token_page_bytes // PAGE_TOKENS,
         is_fast_path=True,
         remote_code=common.remote_code,
     )
@@ -112,16 +121,18 @@ def _on_transformers(source: Source, lack: str, quantize: str, hardware: Hardwar
     log.warning("%s has %s, so it runs through transformers, which is the slower path.", source.name, lack)
     tensors = Tensors(source)
     model = TorchModel(tensors, quantize, hardware.gpu is not None, hardware.threads, common.remote_code)
-    page_count = _page_count(
-        page_bytes=model.kv_bytes_per_token * PAGE_TOKENS,
-        context=model.context,
-        wanted_tokens=max(model.context, CPU_KV_TOKENS),
+    page_bytes = model.kv_bytes_per_token * PAGE_TOKENS
+    kv_bytes = _kv_bytes(
+        least_bytes=page_bytes,
+        wanted_bytes=pages_for(max(model.context, CPU_KV_TOKENS) + model.state_tokens) * page_bytes,
         free_bytes=available_memory(),
-        kv_bytes=hardware.kv_bytes,
+        asked_bytes=hardware.kv_bytes,
     )
+    runner = TorchRunner(model.context, kv_bytes // page_bytes * PAGE_TOKENS, model.state_tokens)
+    _tell_of_short_context(runner, model.context)
     return Base(
         finetune=common.finetune_of(model.base),
-        runner=TorchRunner(model.context, page_count * PAGE_TOKENS),
+        runner=runner,
         load_adapter=model.load_adapter,
         identity=Identity(tensors, common.same_names),
         digest=model.digest,
@@ -135,15 +146,17 @@ def _on_transformers(source: Source, lack: str, quantize: str, hardware: Hardwar
     )
 
 
-def _page_count(*, page_bytes: int, context: int, wanted_tokens: int, free_bytes: int, kv_bytes: int | None) -> int:
-    if kv_bytes is None:
-        affordable_bytes = max(int(free_bytes * DEFAULT_KV_SHARE), page_bytes)
-        kv_bytes = min(pages_for(wanted_tokens) * page_bytes, affordable_bytes)
-    elif kv_bytes > free_bytes:
-        raise BudwoodError(f"The KV memory is {format_size(kv_bytes)}, but {format_size(max(free_bytes, 0))} is free.")
-    count = kv_bytes // page_bytes
-    if not count:
-        raise BudwoodError(f"The KV memory must hold one page, which takes {format_size(page_bytes)}.")
-    if count * PAGE_TOKENS < context:
-        log.info("The KV memory holds %d tokens, of the model's context of %d.", count * PAGE_TOKENS, context)
-    return count
+def _kv_bytes(*, least_bytes: int, wanted_bytes: int, free_bytes: int, asked_bytes: int | None) -> int:
+    if asked_bytes is None:
+        return max(least_bytes, min(wanted_bytes, int(free_bytes * DEFAULT_KV_SHARE)))
+    if asked_bytes > free_bytes:
+        free = format_size(max(free_bytes, 0))
+        raise BudwoodError(f"The KV memory is {format_size(asked_bytes)}, but {free} is free.")
+    if asked_bytes < least_bytes:
+        raise BudwoodError(f"The KV memory must hold one page, which takes {format_size(least_bytes)}.")
+    return asked_bytes
+
+
+def _tell_of_short_context(runner: Runner, model_context: int) -> None:
+    if runner.context < model_context:
+        log.info("The KV memory holds %d tokens, of the model's context of %d.", runner.context, model_context)

@@ -20,6 +20,7 @@ from budwood.backends.cpu.constants import (
 from budwood.backends.cpu.kv_kernels import attention_at, key_bytes, keys_in, query_at, sequences_at
 from budwood.backends.cpu.native import floats, helper, int64s, partial_bytes, record_reader, tiles, value_bytes
 from budwood.backends.cpu.records import Address, AttentionArguments, QueryBlock, Split, Summary
+from budwood.backends.cpu.row_kernels import slot_of_row
 from budwood.backends.interface import PAGE_TOKENS
 
 block_at = record_reader(QueryBlock)
@@ -161,6 +162,10 @@ def attend(arguments: Address, scratch: Address, first: int, end: int, finished:
             summary = summary_at(total_summaries, query)
             summary.peak = LOWEST_SCORE
             summary.weight = 0
+            if op.sinks_slot >= 0:  # a sink is one more position, whose value is zero
+                sinks = floats(slot_of_row(op.rows, block.first_row, op.sinks_slot).scale)
+                summary.peak = sinks[kv_head * op.group_heads + query % op.group_heads]
+                summary.weight = 1
 
         for span_start in range(first_span_start, end_position, SPAN_TOKENS):
             if block.partials:

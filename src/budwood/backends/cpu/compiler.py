@@ -8,7 +8,15 @@ from typing import NamedTuple
 import numba
 from llvmlite import binding
 
-from budwood.backends.cpu import attention_kernels, kv_kernels, linear_kernels, row_kernels, walker
+from budwood.backends.cpu import (
+    attention_kernels,
+    expert_kernels,
+    kv_kernels,
+    linear_kernels,
+    recurrent_kernels,
+    row_kernels,
+    walker,
+)
 from budwood.backends.cpu.constants import symbol_of
 from budwood.backends.cpu.emitter import emit_tiles
 from budwood.backends.cpu.isa import ISAS, Isa
@@ -21,6 +29,8 @@ KERNELS = (
     *linear_kernels.KERNELS,
     *kv_kernels.KERNELS,
     *attention_kernels.KERNELS,
+    *recurrent_kernels.KERNELS,
+    *expert_kernels.KERNELS,
 )
 
 

@@ -1,6 +1,6 @@
 """The sizes, codes and names on which the kernels, the tiles and the Python that feeds them must agree."""
 
-from budwood.checkpoints.quantize import GROUP
+from budwood.checkpoints.quantize import GROUP, Format
 
 FLOAT_BYTES = 4
 HALF_BYTES = 2  # float16 and bfloat16
@@ -8,17 +8,26 @@ INT64_BYTES = 8
 CACHE_LINE_BYTES = 64
 
 # How a matrix's values are stored. The kinds from INT8 on are quantised.
-FLOAT32, FLOAT16, BFLOAT16, INT8, NIBBLES = range(5)
-KINDS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8, "nf4": NIBBLES, "fp4": NIBBLES}
-ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu")  # a kernel is given the index
+# SPLIT_NIBBLES have a scale for each half of a group, which is a power of two and takes one byte.
+FLOAT32, FLOAT16, BFLOAT16, INT8, NIBBLES, SPLIT_NIBBLES = range(6)
+FLOAT_KINDS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
+ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "sigmoid")  # a kernel is given the index
+SILU = ACTIVATIONS.index("silu")
 
 # Activations are packed to int8 as [block of PACKED_ROWS rows][group of inputs]. Each holds its rows' codes, then a
-# note for each row: an int32 that cancels `Isa.weight_offset` in the sum, and the float32 scale.
+# note for each row: an int32 that cancels `Isa.weight_offset` in the sum, and the float32 scale. A second note for
+# each row has an int32 that cancels it in each half of the group. With `Isa.sums_nibbles_in_shorts`, each such int32 is
+# two int16, which cancel `Isa.nibble_offset` in the two shorts of a lane.
 PACKED_ROWS = 8  # a multiple of every `Isa.tile_rows`
 NOTE_BYTES = 8
 NOTE_SCALE_OFFSET = 4
+HALF_NOTES_OFFSET = PACKED_ROWS * NOTE_BYTES  # from a row's first note
+INT32_BYTES = 4
 PACKED_CODE_BYTES = PACKED_ROWS * GROUP
-PACKED_GROUP_BYTES = PACKED_CODE_BYTES + PACKED_ROWS * NOTE_BYTES
+PACKED_GROUP_BYTES = PACKED_CODE_BYTES + 2 * PACKED_ROWS * NOTE_BYTES
+
+SHRINK_ROWS = 8  # that share one pass over an adapter's `down`
+DELTA_VECTORS = 4  # of values in one panel of a delta net's matrix; so a panel's width divides GROUP
 
 # `activated_linear` keeps, for each row, one group of outputs from each of its two parts in the thread's scratch.
 ACTIVATION_ROW_BYTES = 2 * GROUP * FLOAT_BYTES
@@ -30,6 +39,14 @@ SCORE_ROW_BYTES = SPAN_TOKENS * FLOAT_BYTES
 SCORE_BYTES = TILE_QUERIES * SCORE_ROW_BYTES
 SUMMARY_BYTES = 2 * FLOAT_BYTES  # of a `records.Summary`
 LOWEST_SCORE = -1e38  # stands for minus infinity, which would give NaN when subtracted from itself
+
+
+def kind_of(stored: Format) -> int:
+    if not stored.is_quantized:
+        return FLOAT_KINDS[stored.name]
+    if not stored.levels:
+        return INT8
+    return NIBBLES if stored.group == GROUP else SPLIT_NIBBLES
 
 
 def value_bytes(kind: int) -> int:

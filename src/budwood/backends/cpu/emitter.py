@@ -16,6 +16,7 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 
 ALL_BUT_SIGN = 0x7FFFFFFF  # of a float32
+FRACTION_BITS = 23
 # Between float16 and float32, where no instruction does it
 HALF_SHIFT = 13  # float32 has this many more bits of fraction
 HALF_REBIAS = 2.0**112  # the biases of the exponents are 127 and 15
@@ -239,6 +240,16 @@ class Emitter:
             result = self.builder.insert_element(result, byte, lane)
         return Value(self.builder, result)
 
+    def short_dot(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        """Add to each 16-bit lane the products of its two bytes, and wrap around. The weights have 7 bits, unsigned."""
+        pairs = self.intrinsic(self.isa.dot_intrinsic, self.shorts, weights, inputs)
+        return (sums.view(self.shorts) + pairs).view(self.ints)
+
+    def add_shorts(self, shorts: Value) -> Value:
+        """The sum of the two in each 32-bit lane."""
+        shorts = shorts.view(self.shorts)
+        return self.intrinsic("x86.avx2.pmadd.wd", self.ints, shorts, shorts.like(1))
+
     def dot(self, sums: Value, weights: Value, inputs: Value) -> Value:
         """Add to each 32-bit lane the products of its four bytes. No byte is -128."""
         if self.isa.dot in ("unsigned", "signed"):
@@ -246,8 +257,7 @@ class Emitter:
         if self.isa.dot == "pairs":  # moving the weight's sign to the input keeps a pair within 16 bits
             sizes = self.intrinsic("x86.avx2.psign.b", self.bytes, weights, weights)
             signed = self.intrinsic("x86.avx2.psign.b", self.bytes, inputs, weights)
-            pairs = self.intrinsic(self.isa.dot_intrinsic, self.shorts, sizes, signed)
-            return sums + self.intrinsic("x86.avx2.pmadd.wd", self.ints, pairs, pairs.like(1))
+            return sums + self.add_shorts(self.intrinsic(self.isa.dot_intrinsic, self.shorts, sizes, signed))
         # In plain vectors: shifts widen the even and the odd bytes to 16 bits, and then their sums to 32.
         left = weights.view(self.shorts)
         right = inputs.view(self.shorts)

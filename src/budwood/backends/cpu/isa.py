@@ -36,6 +36,19 @@ class Isa:
         """Added to 8-bit weights where the dot product takes them unsigned."""
         return 128 if self.dot == "unsigned" else 0
 
+    @property
+    def sums_nibbles_in_shorts(self) -> bool:
+        """Where no instruction takes bytes to 32 bits, a group of 4-bit weights is summed in 16, in half the time.
+
+        For that the levels are coarse, and a group's inputs are scaled so that no sum can overflow.
+        """
+        return self.dot == "pairs"
+
+    @property
+    def nibble_offset(self) -> int:
+        """Like `weight_offset`, for the levels of 4-bit codes. Two products of 7 and 8 bits fit in 16."""
+        return 64 if self.sums_nibbles_in_shorts else self.weight_offset
+
     def runs_here(self) -> bool:
         if self.family != HOST_FAMILY:
             return False

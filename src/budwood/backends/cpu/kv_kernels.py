@@ -64,13 +64,21 @@ def query_at(op: AttentionArguments, kv_head: int, row: int, query: int) -> Addr
 
 
 @helper
-def _norm_and_rotate(op: AttentionArguments, row: int, source: Address, norm_slot: int, out: Address) -> None:
-    """One head of a query or a key."""
+def _norm_and_rotate(
+    op: AttentionArguments, row: int, part: Address, head: int, heads: int, norm_slot: int, out: Address, room: Address
+) -> None:
+    """One head of a row's queries or keys, which start at `part`. `room` can hold them all."""
+    head_offset = head * op.head_size * FLOAT_BYTES
     if norm_slot < 0:
-        copy_floats(source, target=out, count=op.head_size)
+        copy_floats(part + head_offset, target=out, count=op.head_size)
+    elif op.norms_span_heads:
+        weights = slot_of_row(op.rows, row, norm_slot).scale
+        tiles.standardize(part, count=heads * op.head_size, centred=0, epsilon=op.epsilon, out=room)
+        for dimension in range(op.head_size):
+            floats(out)[dimension] = floats(room + head_offset)[dimension] * floats(weights + head_offset)[dimension]
     else:
         slot = slot_of_row(op.rows, row, norm_slot)
-        tiles.standardize(source, count=op.head_size, centred=0, epsilon=op.epsilon, out=out)
+        tiles.standardize(part + head_offset, count=op.head_size, centred=0, epsilon=op.epsilon, out=out)
         tiles.scale_and_shift(out, scale=slot.scale, shift=slot.bias, count=op.head_size)
     pairs = op.rotary_pairs
     half_bytes = pairs * FLOAT_BYTES
@@ -86,49 +94,74 @@ def _norm_and_rotate(op: AttentionArguments, row: int, source: Address, norm_slo
         second_half[pair] = y * cosine + x * sine
 
 
+@helper
+def _lay_out_queries(op: AttentionArguments, row: int, kv_head: int, room: Address) -> None:
+    scale = np.float32(op.scale)
+    if op.growth_rate:
+        periods = int64s(sequences_at(op.sequences).positions)[row] // op.growth_period_tokens
+        scale *= np.float32(1 + op.growth_rate * math.log(1 + periods))
+    for member in range(op.group_heads):
+        query = query_at(op, kv_head, row, member)
+        _norm_and_rotate(
+            op,
+            row,
+            part=op.qkv + row * op.qkv_row_bytes,
+            head=kv_head * op.group_heads + member,
+            heads=op.kv_heads * op.group_heads,
+            norm_slot=op.query_norm_slot,
+            out=query,
+            room=room,
+        )
+        for dimension in range(op.head_size):
+            floats(query)[dimension] *= scale
+
+
+@helper
+def _store_key_and_value(op: AttentionArguments, row: int, kv_head: int, scratch: Address) -> None:
+    sequences = sequences_at(op.sequences)
+    panel_width = tiles.panel_width()
+    stored_bytes = value_bytes(op.kv_kind)
+    qkv = op.qkv + row * op.qkv_row_bytes
+    keys = keys_in(op, int64s(sequences.row_pages)[row], kv_head)
+    place = int64s(sequences.positions)[row] % PAGE_TOKENS
+    head = scratch  # [padded_size]
+    room = scratch + op.padded_size * FLOAT_BYTES
+
+    given_keys = qkv + op.key_column * FLOAT_BYTES
+    _norm_and_rotate(op, row, given_keys, kv_head, op.kv_heads, norm_slot=op.key_norm_slot, out=head, room=room)
+    tiles.store_finite(kind=op.kv_kind, x=head, count=op.head_size, out=room)
+    place_in_panel = place % panel_width
+    key_column = keys + ((place - place_in_panel) * op.padded_size + place_in_panel) * stored_bytes
+    for dimension in range(op.head_size):
+        if stored_bytes == FLOAT_BYTES:
+            int32s(key_column)[dimension * panel_width] = int32s(room)[dimension]
+        else:
+            int16s(key_column)[dimension * panel_width] = int16s(room)[dimension]
+
+    values = keys + key_bytes(op)
+    value = qkv + (op.value_column + kv_head * op.head_size) * FLOAT_BYTES
+    if op.normalises_values:
+        tiles.standardize(value, count=op.head_size, centred=0, epsilon=op.epsilon, out=head)
+        value = head
+    for dimension in range(0, op.head_size, panel_width):
+        tiles.store_finite(
+            kind=op.kv_kind,
+            x=value + dimension * FLOAT_BYTES,
+            count=min(panel_width, op.head_size - dimension),
+            out=values + (dimension * PAGE_TOKENS + place * panel_width) * stored_bytes,
+        )
+
+
 def store(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
     """An item is one KV head of one row: its queries are laid out for `attend`, its key and value stored."""
     op = attention_at(arguments)
-    sequences = sequences_at(op.sequences)
     row_count = rows_at(op.rows).count
-    panel_width = tiles.panel_width()
-    stored_bytes = value_bytes(op.kv_kind)
-    rotated_key = scratch  # [padded_size]
-    converted_key = scratch + op.padded_size * FLOAT_BYTES  # the same, as the pages hold it
     for item in range(first, end):
         kv_head = item // row_count
         row = item % row_count
-        qkv = op.qkv + row * op.qkv_row_bytes
-
-        for member in range(op.group_heads):
-            query = query_at(op, kv_head, row, member)
-            given_query = qkv + (kv_head * op.group_heads + member) * op.head_size * FLOAT_BYTES
-            _norm_and_rotate(op, row, source=given_query, norm_slot=op.query_norm_slot, out=query)
-            for dimension in range(op.head_size):
-                floats(query)[dimension] *= op.scale
-
-        keys = keys_in(op, int64s(sequences.row_pages)[row], kv_head)
-        place = int64s(sequences.positions)[row] % PAGE_TOKENS
-        given_key = qkv + (op.key_column + kv_head * op.head_size) * FLOAT_BYTES
-        _norm_and_rotate(op, row, source=given_key, norm_slot=op.key_norm_slot, out=rotated_key)
-        tiles.store_finite(kind=op.kv_kind, x=rotated_key, count=op.head_size, out=converted_key)
-        place_in_panel = place % panel_width
-        key_column = keys + ((place - place_in_panel) * op.padded_size + place_in_panel) * stored_bytes
-        for dimension in range(op.head_size):
-            if stored_bytes == FLOAT_BYTES:
-                int32s(key_column)[dimension * panel_width] = int32s(converted_key)[dimension]
-            else:
-                int16s(key_column)[dimension * panel_width] = int16s(converted_key)[dimension]
-
-        values = keys + key_bytes(op)
-        given_value = qkv + (op.value_column + kv_head * op.head_size) * FLOAT_BYTES
-        for dimension in range(0, op.head_size, panel_width):
-            tiles.store_finite(
-                kind=op.kv_kind,
-                x=given_value + dimension * FLOAT_BYTES,
-                count=min(panel_width, op.head_size - dimension),
-                out=values + (dimension * PAGE_TOKENS + place * panel_width) * stored_bytes,
-            )
+        _lay_out_queries(op, row, kv_head, room=scratch)
+        if op.stores_kv:
+            _store_key_and_value(op, row, kv_head, scratch)
     return 0
 
 

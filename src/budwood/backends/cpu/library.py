@@ -14,7 +14,7 @@ from budwood import cache as disk
 from budwood.backends import interface
 from budwood.backends.cpu.constants import symbol_of
 from budwood.backends.cpu.isa import HOST_FAMILY, Isa
-from budwood.checkpoints.quantize import GROUP
+from budwood.checkpoints.quantize import GROUP, LARGEST_COARSE_LEVEL
 
 log = logging.getLogger("budwood")
 
@@ -24,8 +24,11 @@ def target_machine(isa: Isa) -> binding.TargetMachine:
     binding.initialize_all_asmprinters()
     triple = binding.get_process_triple() if isa.family == HOST_FAMILY else f"{isa.family}-unknown-linux-gnu"
     baseline = "x86-64-v2" if isa.family == "x86_64" else "generic"  # NumPy needs as much
-    features = ",".join(f"+{feature}" for feature in isa.features)
-    return binding.Target.from_triple(triple).create_target_machine(cpu=baseline, features=features, opt=3, jit=True)
+    features = [f"+{feature}" for feature in isa.features]
+    if isa.family == "x86_64":
+        features.append("-slow-unaligned-mem-32")  # the baseline would load each vector in two halves
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(cpu=baseline, features=",".join(features), opt=3, jit=True)
 
 
 def compile_apart(isa: Isa) -> bytes:
@@ -41,7 +44,8 @@ def compile_apart(isa: Isa) -> bytes:
 @cache
 def _library(isa: Isa) -> binding.ExecutionEngine:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    key = disk.digest(isa, llvmlite.__version__, version("numba"), sys.platform, GROUP, interface.PAGE_TOKENS, sources)
+    constants = (GROUP, LARGEST_COARSE_LEVEL, interface.PAGE_TOKENS)  # those from other folders
+    key = disk.digest(isa, llvmlite.__version__, version("numba"), sys.platform, constants, sources)
     code = disk.blob("kernels", key, lambda: compile_apart(isa))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(isa))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))

@@ -1,12 +1,13 @@
 """Kernels for linear layers with adapters: `(W x + up down x) * scale + bias`.
 
 `shrink` makes `down x`. The step after it overlaps it: it multiplies by W first, and waits only before it needs `up`.
+Experts are one tall linear, of which each band of rows uses its own expert's outputs.
 """
 
 from budwood.backends.cpu.constants import ACTIVATION_ROW_BYTES, FLOAT_BYTES, INT8
 from budwood.backends.cpu.matmul_tiles import PREFETCH_BYTES
-from budwood.backends.cpu.native import helper, record_reader, rows_at, slot_at, tiles, value_bytes
-from budwood.backends.cpu.records import Address, LinearArguments, Stretch
+from budwood.backends.cpu.native import helper, int64s, record_reader, rows_at, slot_at, tiles, value_bytes
+from budwood.backends.cpu.records import Address, Band, LinearArguments, Stretch
 from budwood.backends.cpu.walker import wait_for
 from budwood.checkpoints.quantize import GROUP
 
@@ -14,7 +15,14 @@ CACHED_ROWS = 64  # rows of panels whose outputs stay in the nearest cache
 UP_PANELS_AHEAD = 2  # how far an adapter's `up` is prefetched
 
 linear_at = record_reader(LinearArguments)
+band_at = record_reader(Band)
 stretch_at = record_reader(Stretch)
+
+
+@helper
+def _real_items(first: int, end: int, real: int, most: int) -> tuple[int, int]:
+    """Items were counted for the most that there could be. This spreads the real ones evenly over them."""
+    return first * real // most, end * real // most
 
 
 def shrink(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
@@ -23,6 +31,8 @@ def shrink(arguments: Address, scratch: Address, first: int, end: int, finished:
     rows = rows_at(op.rows)
     lanes = tiles.vector_width()
     depth = op.groups * GROUP
+    vector_bytes = depth * lanes * value_bytes(op.adapter_kind)
+    first, end = _real_items(first, end, real=rows.shrink_block_count * rows.rank_vectors, most=rows.most_shrink_items)
     for item in range(first, end):
         block = stretch_at(rows.shrink_blocks, item // rows.rank_vectors)
         vector = item % rows.rank_vectors
@@ -30,7 +40,7 @@ def shrink(arguments: Address, scratch: Address, first: int, end: int, finished:
         if vector < slot.rank_vectors:
             tiles.dense_vector(
                 kind=op.adapter_kind,
-                weights=slot.down + vector * depth * lanes * value_bytes(op.adapter_kind),
+                weights=slot.down + (block.expert * slot.rank_vectors + vector) * vector_bytes,
                 x=op.x + block.first_row * op.x_row_bytes,
                 x_row_bytes=op.x_row_bytes,
                 depth=depth,
@@ -42,27 +52,28 @@ def shrink(arguments: Address, scratch: Address, first: int, end: int, finished:
 
 
 @helper
-def _find_part(op: LinearArguments, column: int) -> tuple[int, int]:
-    """The slot of the part that `column` is in, and the column within that part."""
-    if column >= op.third_part_column:
-        return op.first_slot + 2, column - op.third_part_column
-    if column >= op.second_part_column:
-        return op.first_slot + 1, column - op.second_part_column
-    return op.first_slot, column
+def _find_part(op: LinearArguments, expert: int, column: int) -> tuple[int, int]:
+    """The slot of the part that `column` is in, and the column within that slot's arrays."""
+    starts = int64s(op.part_columns)
+    part = 0
+    while column >= starts[part + 1]:
+        part += 1
+    part_width = starts[part + 1] - starts[part]
+    return op.first_slot + part, expert * part_width + column - starts[part]
 
 
 @helper
-def _multiply(op: LinearArguments, column: int, out: Address, out_row_bytes: int) -> None:
-    """W x for the panel at `column`, once for all neighbouring rows that share W."""
-    rows = rows_at(op.rows)
-    part_slot, part_column = _find_part(op, column)
-    first_row = 0
-    for index in range(rows.stretch_count):
-        stretch = stretch_at(rows.stretches, index)
+def _multiply(op: LinearArguments, band: Band, column: int, out: Address, out_row_bytes: int) -> None:
+    """W x for the panel at `column`, once for all neighbouring rows that share W. `out` is that of the row 0."""
+    stretches = rows_at(op.rows).stretches
+    part_slot, part_column = _find_part(op, band.expert, column)
+    first_row = band.first_row
+    for index in range(band.first_stretch, band.end_stretch):
+        stretch = stretch_at(stretches, index)
         slot = slot_at(stretch.table, part_slot)
         end_row = stretch.first_row + stretch.row_count
-        if end_row < rows.count:
-            following = stretch_at(rows.stretches, index + 1)
+        if end_row < band.end_row:
+            following = stretch_at(stretches, index + 1)
             if slot_at(following.table, part_slot).matrix == slot.matrix:
                 continue
         panel = slot.matrix + part_column // tiles.panel_width() * slot.panel_bytes
@@ -96,12 +107,12 @@ def _multiply(op: LinearArguments, column: int, out: Address, out_row_bytes: int
 
 
 @helper
-def _adapt(op: LinearArguments, column: int, out: Address, out_row_bytes: int) -> None:
+def _adapt(op: LinearArguments, band: Band, column: int, out: Address, out_row_bytes: int) -> None:
     """Each adapter's `up`, scale and bias, on its own rows of the panel at `column`."""
     rows = rows_at(op.rows)
     panel_width = tiles.panel_width()
-    part_slot, part_column = _find_part(op, column)
-    for index in range(rows.stretch_count):
+    part_slot, part_column = _find_part(op, band.expert, column)
+    for index in range(band.first_stretch, band.end_stretch):
         stretch = stretch_at(rows.stretches, index)
         slot = slot_at(stretch.table, part_slot)
         own_out = out + stretch.first_row * out_row_bytes
@@ -127,44 +138,68 @@ def _adapt(op: LinearArguments, column: int, out: Address, out_row_bytes: int) -
 
 
 def linear(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
-    """An item is a panel of outputs."""
+    """An item is a panel of outputs for one band."""
     op = linear_at(arguments)
+    rows = rows_at(op.rows)
     panel_width = tiles.panel_width()
-    # The more panels are multiplied before the first is adapted, the less we wait for `shrink`.
-    panels_together = max(1, CACHED_ROWS // max(1, rows_at(op.rows).count))
-    for first_panel in range(first, end, panels_together):
-        end_panel = min(first_panel + panels_together, end)
-        columns = range(first_panel * panel_width, end_panel * panel_width, panel_width)
+    first, end = _real_items(first, end, real=rows.band_count, most=rows.most_bands)
+    item = first
+    while item < end:
+        band = band_at(rows.bands, item // op.band_items)
+        first_panel = item % op.band_items
+        # The more panels are multiplied before the first is adapted, the less we wait for `shrink`.
+        panels_together = max(1, CACHED_ROWS // (band.end_row - band.first_row))
+        panels = min(panels_together, end - item, op.band_items - first_panel)
+        columns = range(first_panel * panel_width, (first_panel + panels) * panel_width, panel_width)
         for column in columns:
-            _multiply(op, column, out=op.out + column * FLOAT_BYTES, out_row_bytes=op.out_row_bytes)
-        if first_panel == first:
+            _multiply(op, band, column, out=op.out + column * FLOAT_BYTES, out_row_bytes=op.out_row_bytes)
+        if item == first:
             wait_for(finished, gate)
         for column in columns:
-            _adapt(op, column, out=op.out + column * FLOAT_BYTES, out_row_bytes=op.out_row_bytes)
+            _adapt(op, band, column, out=op.out + column * FLOAT_BYTES, out_row_bytes=op.out_row_bytes)
+        item += panels
     return 0
 
 
+@helper
+def _activate(op: LinearArguments, row: int, group: int, first_part: Address) -> None:
+    second_part = first_part + GROUP * FLOAT_BYTES if op.gated else 0
+    out = op.out + row * op.out_row_bytes + group * GROUP * FLOAT_BYTES
+    if op.gate_limit:
+        tiles.clamped_gate(first_part, up=second_part, limit=op.gate_limit, slope=op.gate_slope, count=GROUP, out=out)
+    else:
+        tiles.activate(activation=op.activation, x=first_part, factor=second_part, count=GROUP, out=out)
+    if op.out_packed:
+        tiles.pack_groups(
+            out,
+            first_group=group,
+            end_group=group + 1,
+            packed=op.out_packed,
+            groups=op.out_groups,
+            row=row,
+            for_nibbles=op.packs_for_nibbles,
+        )
+
+
 def activated_linear(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
-    """An item is one group of outputs, from both parts if gated. It is activated and packed while still in cache."""
+    """An item is a group of outputs for one band, from both parts if gated. It is activated while still in cache."""
     op = linear_at(arguments)
-    for group in range(first, end):
+    rows = rows_at(op.rows)
+    first, end = _real_items(first, end, real=rows.band_count, most=rows.most_bands)
+    for item in range(first, end):
+        band = band_at(rows.bands, item // op.band_items)
+        group = item % op.band_items
+        products = scratch - band.first_row * ACTIVATION_ROW_BYTES  # of the row 0, so that the band starts the scratch
         for part in range(1 + op.gated):
             for offset in range(0, GROUP, tiles.panel_width()):
-                column = part * op.second_part_column + group * GROUP + offset
-                products = scratch + (part * GROUP + offset) * FLOAT_BYTES
-                _multiply(op, column, out=products, out_row_bytes=ACTIVATION_ROW_BYTES)
-                if group == first:
+                column = int64s(op.part_columns)[part] + group * GROUP + offset
+                panel_products = products + (part * GROUP + offset) * FLOAT_BYTES
+                _multiply(op, band, column, out=panel_products, out_row_bytes=ACTIVATION_ROW_BYTES)
+                if item == first:
                     wait_for(finished, gate)
-                _adapt(op, column, out=products, out_row_bytes=ACTIVATION_ROW_BYTES)
-        for row in range(rows_at(op.rows).count):
-            first_part = scratch + row * ACTIVATION_ROW_BYTES
-            second_part = first_part + GROUP * FLOAT_BYTES if op.gated else 0
-            out = op.out + row * op.out_row_bytes + group * GROUP * FLOAT_BYTES
-            tiles.activate(activation=op.activation, x=first_part, factor=second_part, count=GROUP, out=out)
-            if op.out_packed:
-                tiles.pack_groups(
-                    out, first_group=group, end_group=group + 1, packed=op.out_packed, groups=op.out_groups, row=row
-                )
+                _adapt(op, band, column, out=panel_products, out_row_bytes=ACTIVATION_ROW_BYTES)
+        for row in range(band.first_row, band.end_row):
+            _activate(op, row, group, first_part=products + row * ACTIVATION_ROW_BYTES)
     return 0
 
 

@@ -14,20 +14,24 @@ from llvmlite import ir
 from budwood.backends.cpu.constants import (
     BFLOAT16,
     CACHE_LINE_BYTES,
+    DELTA_VECTORS,
     FLOAT16,
     FLOAT32,
     FLOAT_BYTES,
     HALF_BYTES,
+    HALF_NOTES_OFFSET,
     INT8,
+    INT32_BYTES,
     NIBBLES,
     NOTE_BYTES,
     NOTE_SCALE_OFFSET,
     PACKED_CODE_BYTES,
     PACKED_GROUP_BYTES,
     PACKED_ROWS,
+    SPLIT_NIBBLES,
     value_bytes,
 )
-from budwood.backends.cpu.emitter import F32, I8, I32, Address, Emitter, Float, Int, Value, Variable
+from budwood.backends.cpu.emitter import F32, FRACTION_BITS, I8, I32, Address, Emitter, Float, Int, Value, Variable
 from budwood.checkpoints.quantize import GROUP
 
 CHAINS = 2  # sums that take turns, so that a lone row does not wait for its own last result
@@ -56,7 +60,11 @@ def _zeroed_sums(e: Emitter, first_count: int, second_count: int) -> Sums:
 
 
 def _codes_per_byte(kind: int) -> int:
-    return 2 if kind == NIBBLES else 1
+    return 1 if kind == INT8 else 2
+
+
+def _sums_in_shorts(e: Emitter, kind: int) -> bool:
+    return kind != INT8 and e.isa.sums_nibbles_in_shorts
 
 
 def _code_bytes(e: Emitter, kind: int) -> int:
@@ -65,7 +73,7 @@ def _code_bytes(e: Emitter, kind: int) -> int:
 
 
 def _group_bytes(e: Emitter, kind: int) -> int:
-    """The same with its scales."""
+    """The same with its scales, which take two bytes for each output in every kind."""
     return _code_bytes(e, kind) + e.isa.panel_width * HALF_BYTES
 
 
@@ -81,7 +89,7 @@ def quantized_panel(
         row = pass_start.at_least(first_row)
         row_count = (pass_start + tile_rows).at_most(end_row) - row
         block = packed + row // PACKED_ROWS * groups * PACKED_GROUP_BYTES
-        for known_kind in e.cases(kind, (INT8, NIBBLES)):
+        for known_kind in e.cases(kind, (INT8, NIBBLES, SPLIT_NIBBLES)):
             # One pass prefetches just ahead of itself. Several each fetch their share of the next panel.
             group_bytes = _group_bytes(e, known_kind)
             panel_bytes = groups * group_bytes
@@ -110,9 +118,9 @@ def _quantized_pass(
     row_in_block: Int, prefetch_from: Address, prefetch_group_bytes: Int,
 ) -> Sums:  # fmt: skip
     """Each group is summed in integers, and then scaled into the totals. `layout.quantized_panels` has the order."""
-    vectors = range(e.isa.panel_vectors)
-    codes_per_byte = _codes_per_byte(kind)
-    word_inputs = DOT_BYTES * codes_per_byte
+    has_offset = e.isa.weight_offset if kind == INT8 else e.isa.nibble_offset
+    pieces = 2 if kind == SPLIT_NIBBLES else 1  # of a group, each with its own scale
+    word_inputs = DOT_BYTES * _codes_per_byte(kind)
     words = GROUP // word_inputs  # for each output in a group
     word_row_bytes = DOT_BYTES * e.isa.panel_width  # one word for each output
     word_row_lines = word_row_bytes // CACHE_LINE_BYTES
@@ -125,26 +133,47 @@ def _quantized_pass(
         prefetched = prefetch_from + group * prefetch_group_bytes
         inputs = block + group * PACKED_GROUP_BYTES + row_in_block * GROUP
         notes = block + group * PACKED_GROUP_BYTES + row_in_block * NOTE_BYTES + PACKED_CODE_BYTES
-        sums = {(r, v): Variable(e.load(notes + r * NOTE_BYTES, I32).spread(e.lanes)) for r, v in totals}
-        with e.loop(0, words) as word:
-            word_row = codes + word * word_row_bytes
-            for line in range(word_row_lines):
-                e.prefetch(prefetched + (word * word_row_lines + line) * prefetch_line_bytes)
-            stored = [e.load(word_row + v * e.vector_bytes, e.ints) for v in vectors]
-            for nibble in range(codes_per_byte):
-                values = [(vector >> NIBBLE_BITS * nibble).view(e.bytes) for vector in stored]
-                if kind == NIBBLES:
-                    values = [e.look_up(level_table, vector & (LEVEL_COUNT - 1)) for vector in values]
-                for r in range(rows):
-                    four_inputs = e.load(inputs + word * word_inputs + (r * GROUP + DOT_BYTES * nibble), I32)
-                    for v in vectors:
-                        sums[r, v].value = e.dot(sums[r, v].value, values[v], four_inputs.spread(e.lanes).view(e.bytes))
-        e.prefetch(prefetched + prefetch_line_bytes * (words * word_row_lines))  # the scales
-        scales = [e.load_floats(codes + (_code_bytes(e, kind) + v * e.lanes * HALF_BYTES), FLOAT16) for v in vectors]
-        for (r, v), total in totals.items():
-            scale = scales[v] * e.load(notes + (r * NOTE_BYTES + NOTE_SCALE_OFFSET), F32)
-            total.value = e.multiply_add(sums[r, v].value.cast("sitofp", F32), scale, total.value)
+        for piece in range(pieces):
+            corrections = notes + (HALF_NOTES_OFFSET + piece * INT32_BYTES) if pieces > 1 else notes
+            starts = [e.load(corrections + r * NOTE_BYTES, I32) if has_offset else 0 for r in range(rows)]
+            sums = {(r, v): Variable(e.constant(starts[r], e.ints)) for r, v in totals}
+            with e.loop(piece * words // pieces, (piece + 1) * words // pieces) as word:
+                word_row = codes + word * word_row_bytes
+                for line in range(word_row_lines):
+                    e.prefetch(prefetched + (word * word_row_lines + line) * prefetch_line_bytes)
+                _add_word(e, kind, sums, word_row, level_table, inputs=inputs + word * word_inputs)
+            if piece == 0:
+                e.prefetch(prefetched + prefetch_line_bytes * (words * word_row_lines))  # the scales
+            scales = _load_scales(e, kind, codes + _code_bytes(e, kind), piece)
+            for (r, v), total in totals.items():
+                scale = scales[v] * e.load(notes + (r * NOTE_BYTES + NOTE_SCALE_OFFSET), F32)
+                whole = e.add_shorts(sums[r, v].value) if _sums_in_shorts(e, kind) else sums[r, v].value
+                total.value = e.multiply_add(whole.cast("sitofp", F32), scale, total.value)
     return totals
+
+
+def _add_word(e: Emitter, kind: int, sums: Sums, word_row: Address, level_table: Value, inputs: Address) -> None:
+    """One word of each output, times each row's inputs."""
+    dot = e.short_dot if _sums_in_shorts(e, kind) else e.dot
+    stored = [e.load(word_row + v * e.vector_bytes, e.ints) for v in range(e.isa.panel_vectors)]
+    for nibble in range(_codes_per_byte(kind)):
+        values = [(vector >> NIBBLE_BITS * nibble).view(e.bytes) for vector in stored]
+        if kind != INT8:
+            values = [e.look_up(level_table, vector & (LEVEL_COUNT - 1)) for vector in values]
+        for (r, v), total in sums.items():
+            four_inputs = e.load(inputs + (r * GROUP + DOT_BYTES * nibble), I32)
+            total.value = dot(total.value, values[v], four_inputs.spread(e.lanes).view(e.bytes))
+
+
+def _load_scales(e: Emitter, kind: int, scales: Address, piece: int) -> list[Value]:
+    """A vector for each of the panel's."""
+    vectors = range(e.isa.panel_vectors)
+    if kind != SPLIT_NIBBLES:
+        return [e.load_floats(scales + v * e.lanes * HALF_BYTES, FLOAT16) for v in vectors]
+    exponents = [
+        e.load(scales + (piece * e.isa.panel_width + v * e.lanes), ir.VectorType(I8, e.lanes)) for v in vectors
+    ]
+    return [(exponent.cast("zext", I32) << FRACTION_BITS).view(e.floats) for exponent in exponents]
 
 
 def dense_panel(
@@ -198,4 +227,39 @@ def dense_vector(
                     e.store(out + (row + r) * out_row_bytes, totals[0, r].value + totals[1, r].value)
 
 
-TILES = (panel_width, vector_width, quantized_panel, dense_panel, dense_vector)
+def delta_step(
+    e: Emitter, matrix: Address, query: Address, key: Address, value: Address, key_size: Int, value_size: Int,
+    decay: Float, strength: Float, out: Address,
+) -> None:  # fmt: skip
+    """One position of the delta rule. `matrix` is [panel of values][key dimension][DELTA_VECTORS vectors].
+
+    The matrix fades by `decay`. What it gives for the key moves towards the value. `out` is its answer to the query.
+    """
+    vectors = range(DELTA_VECTORS)
+    row_bytes = DELTA_VECTORS * e.vector_bytes
+    with e.loop(0, value_size * FLOAT_BYTES, row_bytes) as offset:
+        panel = matrix + offset * key_size
+        recalled = [Variable(e.constant(0.0, e.floats)) for _ in vectors]
+        with e.loop(0, key_size) as k:
+            for line in range(0, row_bytes, CACHE_LINE_BYTES):
+                e.prefetch(panel + k * row_bytes + (PREFETCH_BYTES + line))
+            key_part = e.load(key + k * FLOAT_BYTES, F32)
+            for v in vectors:
+                stored = e.load(panel + k * row_bytes + v * e.vector_bytes)
+                recalled[v].value = e.multiply_add(stored, key_part, recalled[v].value)
+        wanted = [e.load(value + offset + v * e.vector_bytes) for v in vectors]
+        corrections = [(wanted[v] - recalled[v].value * decay) * strength for v in vectors]
+        answers = [Variable(e.constant(0.0, e.floats)) for _ in vectors]
+        with e.loop(0, key_size) as k:
+            key_part = e.load(key + k * FLOAT_BYTES, F32)
+            query_part = e.load(query + k * FLOAT_BYTES, F32)
+            for v in vectors:
+                place = panel + k * row_bytes + v * e.vector_bytes
+                updated = e.multiply_add(corrections[v], key_part, e.load(place) * decay)
+                e.store(place, updated)
+                answers[v].value = e.multiply_add(updated, query_part, answers[v].value)
+        for v in vectors:
+            e.store(out + offset + v * e.vector_bytes, answers[v].value)
+
+
+TILES = (panel_width, vector_width, quantized_panel, dense_panel, dense_vector, delta_step)

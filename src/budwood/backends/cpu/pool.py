@@ -9,7 +9,7 @@ import numpy as np
 from budwood.backends.cpu.isa import Isa
 from budwood.backends.cpu.layout import aligned
 from budwood.backends.cpu.library import kernel_address
-from budwood.backends.cpu.recorder import Step
+from budwood.backends.cpu.plan import Step
 from budwood.backends.cpu.records import Address, PoolFields, StepFields, dtype_of
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # `lead` and `assist`, in walker.py

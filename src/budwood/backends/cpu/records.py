@@ -46,26 +46,43 @@ def offset_of(layout: type, field: str) -> int:
 
 
 class RowFields:
-    """All of a batch's rows, or only the scored ones."""
+    """All of a batch's rows, only the scored ones, or their copies as they are sorted by expert.
+
+    A step's items are counted before the routers have run. So they are counted for the most that there can be.
+    """
 
     count: int
     tables: Address  # int64 [rows]: the address of the table of each row's adapter
-    stretches: Address  # Stretch [stretch_count]
-    stretch_count: int
-    shrink_blocks: Address  # Stretch []: those that have a LoRA, cut into short pieces
-    shrink_items: int
+    bands: Address  # Band [band_count]
+    band_count: int
+    most_bands: int
+    stretches: Address  # Stretch []: those of all bands
+    shrink_blocks: Address  # Stretch [shrink_block_count]: those that have a LoRA, cut into short pieces
+    shrink_block_count: int
+    most_shrink_items: int
     rank_vectors: int  # the most that any of the rows' adapters needs
     shrunk: Address  # [rows, rank_vectors * lanes]: the rows' products with `Slot.down`
     shrunk_row_bytes: int
     sources: Address  # int64 [rows]: for a scored row, its number among all rows
 
 
-class Stretch(NamedTuple):
-    """Consecutive rows of one adapter."""
+class Band:
+    """Consecutive rows that go through one expert. A plain linear has one band, and counts as the expert 0."""
+
+    first_row: int
+    end_row: int
+    first_stretch: int
+    end_stretch: int
+    expert: int
+
+
+class Stretch:
+    """Consecutive rows of one adapter, within a band."""
 
     first_row: int
     row_count: int
     table: Address  # Slot [slots]
+    expert: int
 
 
 class SequenceFields:
@@ -104,17 +121,38 @@ class Summary:
     weight: float  # the sum of exp(score - peak)
 
 
+class RecurrenceFields:
+    chunks: Address  # RecurrentChunk [count]
+    count: int
+
+
+class RecurrentChunk(NamedTuple):
+    first_row: int
+    first_position: int
+    end_position: int
+    state_position: int  # the page's matrices cover the positions before this
+    certain_end: int  # and after the step, those before this
+    page: Address
+    snapshots: Address  # Snapshot [snapshot_count]
+    snapshot_count: int
+
+
+class Snapshot(NamedTuple):
+    position: int  # it covers those before
+    page: Address
+
+
 # An adapter's table
 
 
 class Slot:
-    """What a norm, or one part of a linear, uses for one adapter."""
+    """What a norm, a vector or one part of a linear uses for one adapter. Experts' arrays follow one another."""
 
     matrix: Address  # panels, as `layout.py` packs them
     kind: int
     panel_bytes: int
     levels: Address  # uint8 [16]: what each 4-bit code stands for
-    scale: Address  # [outputs]: a norm's weight, or DoRA's scale
+    scale: Address  # [outputs]: a norm's weight, a vector's values, or DoRA's scale
     bias: Address  # [outputs]
     down: Address  # [rank_vectors, inputs, lanes]. A linear's first slot holds the ranks of all its parts.
     rank_vectors: int
@@ -131,18 +169,50 @@ class NormArguments:
     rows: Address  # RowFields
     slot: int
     x: Address  # [rows, width], like `add` and `out`
+    x_row_bytes: int
     add: Address
     out: Address
     out_packed: Address
+    packs_for_nibbles: int
     row_bytes: int
     width: int
     centred: int
     epsilon: float
 
 
+class AddArguments:
+    rows: Address  # RowFields
+    scale_slot: int
+    x: Address  # [rows, width], like `y` and `out`
+    x_row_bytes: int
+    y: Address
+    y_row_bytes: int
+    out: Address
+    out_row_bytes: int
+    out_packed: Address
+    packs_for_nibbles: int
+    width: int
+    y_factor: float
+
+
+class GateArguments:
+    gates: Address  # [rows, width or 1]
+    gates_row_bytes: int
+    has_one_gate: int
+    x: Address  # [rows, width], like `out`
+    x_row_bytes: int
+    out: Address
+    out_row_bytes: int
+    out_packed: Address
+    packs_for_nibbles: int
+    width: int
+    activation: int
+
+
 class PackArguments:
     x: Address  # [rows, groups * GROUP]
     out_packed: Address
+    packs_for_nibbles: int
     row_bytes: int
     groups: int
 
@@ -163,14 +233,73 @@ class LinearArguments:
     x_packed: Address
     inputs: int
     groups: int  # of inputs
-    second_part_column: int
-    third_part_column: int
+    part_columns: Address  # int64 [parts + 1]: where each part starts, and where the last ends
+    band_items: int
     out: Address  # [rows, the parts side by side, each padded to whole groups], or one part wide if activated
     out_row_bytes: int
     out_packed: Address
+    packs_for_nibbles: int
     out_groups: int
     activation: int
     gated: int
+    gate_limit: float  # 0, unless a clamped gate takes the place of the activation
+    gate_slope: float
+
+
+class RoutingArguments:
+    rows: Address  # RowFields
+    routed_rows: Address  # RowFields of the copies
+    logits: Address  # [rows, experts]
+    logits_row_bytes: int
+    experts: int
+    chosen: int  # experts for each row
+    choices: Address  # int64 [rows, chosen]
+    weights: Address  # [rows, chosen]
+    places: Address  # int64 [rows, chosen]: the number of each copy among the routed rows
+    uses_sigmoid: int
+    renormalises: int
+    bias_slot: int
+    scale_slot: int
+    up_slot: int
+    down_slot: int
+    x: Address  # [rows, width], like `out`
+    x_packed: Address
+    copies: Address  # [routed rows, width], like `results`
+    copies_packed: Address
+    results: Address
+    out: Address
+    row_bytes: int  # of all four
+    width: int
+    factor: float
+
+
+class RecurrentArguments:
+    """In a page, a layer keeps the inputs of its last positions in a ring. A delta net's matrices follow."""
+
+    rows: Address  # RowFields
+    recurrences: Address  # RecurrenceFields
+    x: Address  # [rows, parts]
+    x_row_bytes: int
+    part_columns: Address  # int64 [parts]
+    out: Address
+    out_row_bytes: int
+    layer_offset_bytes: int  # within a page
+    ring_rows: int
+    ring_row_bytes: int  # all parts but the last, which only gates the output
+    zeros: Address  # a row of the ring's width, which stands for the positions before the first
+    taps: int
+    channels: int
+    weights_slot: int  # of the convolution
+    # Only for a delta net
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    matrix_bytes: int  # of one value head
+    log_rate_slot: int
+    decay_bias_slot: int
+    norm_slot: int
+    epsilon: float
 
 
 class AngleArguments:
@@ -203,6 +332,12 @@ class AttentionArguments:
     rotary_pairs: int
     query_norm_slot: int
     key_norm_slot: int
+    norms_span_heads: int
+    normalises_values: int
+    stores_kv: int  # 0 if it reads another layer's
+    sinks_slot: int
+    growth_period_tokens: int
+    growth_rate: float  # 0 for none
     scale: float
     soft_cap: float  # 0 for none
     epsilon: float

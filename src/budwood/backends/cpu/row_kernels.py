@@ -1,11 +1,21 @@
-"""Kernels whose item is one row: norms, packing to int8, and the choice of the scored rows."""
+"""Kernels whose item is one row: norms, sums, gates, packing to int8, and the choice of the scored rows."""
 
 from budwood.backends.cpu.constants import FLOAT_BYTES
 from budwood.backends.cpu.native import floats, helper, int64s, record_reader, rows_at, slot_at, tiles
-from budwood.backends.cpu.records import Address, NormArguments, PackArguments, SelectArguments, Slot
+from budwood.backends.cpu.records import (
+    AddArguments,
+    Address,
+    GateArguments,
+    NormArguments,
+    PackArguments,
+    SelectArguments,
+    Slot,
+)
 from budwood.checkpoints.quantize import GROUP
 
 norm_at = record_reader(NormArguments)
+add_at = record_reader(AddArguments)
+gate_at = record_reader(GateArguments)
 pack_at = record_reader(PackArguments)
 select_at = record_reader(SelectArguments)
 
@@ -23,19 +33,54 @@ def slot_of_row(rows: Address, row: int, slot: int) -> Slot:
     return slot_at(table, slot)
 
 
+@helper
+def _pack_row(x: Address, width: int, packed: Address, row: int, for_nibbles: int) -> None:
+    """Unless `packed` is 0."""
+    groups = -(-width // GROUP)
+    if packed:
+        tiles.pack_groups(
+            x, first_group=0, end_group=groups, packed=packed, groups=groups, row=row, for_nibbles=for_nibbles
+        )
+
+
 def norm(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
     op = norm_at(arguments)
-    groups = -(-op.width // GROUP)
     for row in range(first, end):
-        x = op.x + row * op.row_bytes
+        x = op.x + row * op.x_row_bytes
         out = op.out + row * op.row_bytes
         slot = slot_of_row(op.rows, row, op.slot)
         if op.add:
             tiles.scale_and_shift(x, scale=0, shift=op.add + row * op.row_bytes, count=op.width)
         tiles.standardize(x, count=op.width, centred=op.centred, epsilon=op.epsilon, out=out)
         tiles.scale_and_shift(out, scale=slot.scale, shift=slot.bias, count=op.width)
-        if op.out_packed:
-            tiles.pack_groups(out, first_group=0, end_group=groups, packed=op.out_packed, groups=groups, row=row)
+        _pack_row(out, op.width, op.out_packed, row, op.packs_for_nibbles)
+    return 0
+
+
+def add(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
+    op = add_at(arguments)
+    for row in range(first, end):
+        x = op.x + row * op.x_row_bytes
+        out = op.out + row * op.out_row_bytes
+        tiles.add_scaled(op.y + row * op.y_row_bytes, factor=op.y_factor, addend=x, count=op.width, out=out)
+        if op.scale_slot >= 0:
+            tiles.scale_and_shift(out, scale=slot_of_row(op.rows, row, op.scale_slot).scale, shift=0, count=op.width)
+        _pack_row(out, op.width, op.out_packed, row, op.packs_for_nibbles)
+    return 0
+
+
+def apply_gate(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
+    op = gate_at(arguments)
+    for row in range(first, end):
+        gates = op.gates + row * op.gates_row_bytes
+        x = op.x + row * op.x_row_bytes
+        out = op.out + row * op.out_row_bytes
+        if op.has_one_gate:
+            tiles.activate(activation=op.activation, x=gates, factor=0, count=1, out=scratch)
+            tiles.add_scaled(x, factor=floats(scratch)[0], addend=0, count=op.width, out=out)
+        else:
+            tiles.activate(activation=op.activation, x=gates, factor=x, count=op.width, out=out)
+        _pack_row(out, op.width, op.out_packed, row, op.packs_for_nibbles)
     return 0
 
 
@@ -43,7 +88,7 @@ def pack(arguments: Address, scratch: Address, first: int, end: int, finished: A
     op = pack_at(arguments)
     for row in range(first, end):
         x = op.x + row * op.row_bytes
-        tiles.pack_groups(x, first_group=0, end_group=op.groups, packed=op.out_packed, groups=op.groups, row=row)
+        _pack_row(x, op.groups * GROUP, op.out_packed, row, op.packs_for_nibbles)
     return 0
 
 
@@ -59,4 +104,4 @@ def select(arguments: Address, scratch: Address, first: int, end: int, finished:
     return 0
 
 
-KERNELS = (norm, pack, select)
+KERNELS = (norm, add, apply_gate, pack, select)

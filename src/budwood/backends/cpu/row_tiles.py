@@ -7,11 +7,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import reduce
 
+from llvmlite import ir
+
 from budwood.backends.cpu.constants import (
     ACTIVATIONS,
     FLOAT16,
     FLOAT32,
     FLOAT_BYTES,
+    HALF_NOTES_OFFSET,
+    INT32_BYTES,
     LOWEST_SCORE,
     NOTE_BYTES,
     NOTE_SCALE_OFFSET,
@@ -20,11 +24,23 @@ from budwood.backends.cpu.constants import (
     PACKED_ROWS,
     value_bytes,
 )
-from budwood.backends.cpu.emitter import ALL_BUT_SIGN, F32, I8, I32, Address, Emitter, Float, Int, Value, Variable
+from budwood.backends.cpu.emitter import (
+    ALL_BUT_SIGN,
+    F32,
+    FRACTION_BITS,
+    I8,
+    I16,
+    I32,
+    Address,
+    Emitter,
+    Float,
+    Int,
+    Value,
+    Variable,
+)
 from budwood.backends.cpu.records import Summary, offset_of
-from budwood.checkpoints.quantize import GROUP
+from budwood.checkpoints.quantize import GROUP, LARGEST_COARSE_LEVEL
 
-FRACTION_BITS = 23  # of a float32
 ROUNDER = 1.5 * 2**FRACTION_BITS  # adding it to a float leaves the nearest integer in the low bits
 EXP_LIMIT = 60.0  # arguments are held within this, which keeps slow subnormals away
 EXP_TERMS = 7  # of Taylor's series: enough for a few units in the last place
@@ -32,6 +48,8 @@ GELU_CUBIC = 0.044715  # from the definition of GELU's tanh form
 ERFC_SCALE = 0.3275911  # with ERFC_TERMS: Abramowitz and Stegun, 7.1.26
 ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 LARGEST_CODE = 127.0
+# Of the sizes of the codes that meet in one short, less what rounding may add to them
+LARGEST_SHORT_SUM = (2**15 - 1) // LARGEST_COARSE_LEVEL - GROUP // 4 - 1
 LEAST_DIVISOR = 1e-30  # for a group of zeros
 LARGEST_STORED = {FLOAT32: 1e30, FLOAT16: 65504.0}  # in a page
 WEIGHT_OFFSET = offset_of(Summary, "weight")  # its peak comes first
@@ -67,6 +85,8 @@ def _sigmoid(e: Emitter, x: Value) -> Value:
 def _activation(e: Emitter, name: str | None, x: Value) -> Value:
     if name == "silu":
         return x * _sigmoid(e, x)
+    if name == "sigmoid":
+        return _sigmoid(e, x)
     if name == "gelu_tanh":
         cubic = x * e.multiply_add(x * x, GELU_CUBIC, 1.0)
         return x * _sigmoid(e, cubic * math.sqrt(8 / math.pi))
@@ -86,6 +106,35 @@ def activate(e: Emitter, activation: Int, x: Address, factor: Address, count: In
             with e.when(factor > 0):
                 result.value = result.value * e.load(factor + offset)
             e.store(out + offset, result.value)
+
+
+def clamped_gate(e: Emitter, gate: Address, up: Address, limit: Float, slope: Float, count: Int, out: Address) -> None:
+    """See `operations.ClampedGate`. NaN stays NaN."""
+    highest = limit.spread(e.lanes)
+    lowest = highest * -1.0
+    with _each_vector(e, count) as offset:
+        gates = highest.at_most(e.load(gate + offset))
+        ups = lowest.at_least(highest.at_most(e.load(up + offset)))
+        e.store(out + offset, gates * _sigmoid(e, gates * slope) * (ups + 1.0))
+
+
+def add_scaled(e: Emitter, x: Address, factor: Float, addend: Address, count: Int, out: Address) -> None:
+    """out = x * factor + addend, unless that address is 0."""
+    with _each_vector(e, count) as offset:
+        e.store(out + offset, e.multiply_add(e.load(x + offset), factor, _load_or_zero(e, addend, offset)))
+
+
+def add_products(e: Emitter, x: Address, y: Address, addend: Address, count: Int, out: Address) -> None:
+    """out = x * y + addend, unless that address is 0."""
+    with _each_vector(e, count) as offset:
+        e.store(out + offset, e.multiply_add(e.load(x + offset), e.load(y + offset), _load_or_zero(e, addend, offset)))
+
+
+def _load_or_zero(e: Emitter, start: Address, offset: Int) -> Value:
+    loaded = Variable(e.constant(0.0, e.floats))
+    with e.when(start > 0):
+        loaded.value = e.load(start + offset)
+    return loaded.value
 
 
 def scale_and_shift(e: Emitter, x: Address, scale: Address, shift: Address, count: Int) -> None:
@@ -120,7 +169,7 @@ def standardize(e: Emitter, x: Address, count: Int, centred: Int, epsilon: Float
 
 
 def pack_groups(
-    e: Emitter, x: Address, first_group: Int, end_group: Int, packed: Address, groups: Int, row: Int
+    e: Emitter, x: Address, first_group: Int, end_group: Int, packed: Address, groups: Int, row: Int, for_nibbles: Int
 ) -> None:
     """Quantise some of a row's `groups` to int8, each with its own scale. `x` is the first of them."""
     with e.loop(first_group, end_group) as group:
@@ -128,6 +177,10 @@ def pack_groups(
         values = [e.load(x + ((group - first_group) * GROUP + start) * FLOAT_BYTES) for start in starts]
         sizes = [value.view(e.ints) & ALL_BUT_SIGN for value in values]  # compared as integers, so that NaN wins
         largest = reduce(Value.at_least, sizes).reduce(Value.at_least).view(F32)
+        if e.isa.sums_nibbles_in_shorts:  # as if it were larger, so that the codes of each short stay within their sum
+            short_sums = _sum_for_each_short([size.view(e.floats) for size in sizes])
+            bound = short_sums.reduce(Value.at_least) * (LARGEST_CODE / LARGEST_SHORT_SUM)
+            largest = bound.at_least(largest).where(for_nibbles > 0, otherwise=largest)
         factor = largest.like(LARGEST_CODE) / largest.at_least(LEAST_DIVISOR)
         rounder = e.constant(ROUNDER, e.floats)
         codes = [e.multiply_add(value, factor, rounder).view(e.ints) - rounder.view(e.ints) for value in values]
@@ -135,9 +188,36 @@ def pack_groups(
         for start, vector in zip(starts, codes, strict=True):
             e.store(block + row % PACKED_ROWS * GROUP + start, vector.cast("trunc", I8))
         note = block + row % PACKED_ROWS * NOTE_BYTES + PACKED_CODE_BYTES
-        code_sum = reduce(Value.__add__, codes).reduce(Value.__add__)
-        e.store(note, code_sum * -e.isa.weight_offset)
+        first = _correction(e, codes[: len(codes) // 2])
+        second = _correction(e, codes[len(codes) // 2 :])
+        e.store(note, first + second)
         e.store(note + NOTE_SCALE_OFFSET, largest * (1 / LARGEST_CODE))
+        e.store(note + HALF_NOTES_OFFSET, first)
+        e.store(note + (HALF_NOTES_OFFSET + INT32_BYTES), second)
+
+
+def _sum_for_each_short(vectors: Sequence[Value]) -> Value:
+    """Two sums: of the first two of every four inputs, and of the other two."""
+    total = reduce(Value.__add__, vectors)
+    fours = reduce(Value.__add__, (total.shuffle(range(start, start + 4)) for start in range(0, total.type.count, 4)))
+    return fours.shuffle([0, 2]) + fours.shuffle([1, 3])
+
+
+def _correction(e: Emitter, codes: Sequence[Value]) -> Value:
+    """What cancels the weights' offset in their products with these codes."""
+    if e.isa.sums_nibbles_in_shorts:
+        return (_sum_for_each_short(codes) * -e.isa.nibble_offset).cast("trunc", I16)
+    return reduce(Value.__add__, codes).reduce(Value.__add__) * -e.isa.weight_offset
+
+
+def copy_packed(e: Emitter, source: Address, source_row: Int, target: Address, target_row: Int, groups: Int) -> None:
+    with e.loop(0, groups) as group:
+        source_block = source + (source_row // PACKED_ROWS * groups + group) * PACKED_GROUP_BYTES
+        target_block = target + (target_row // PACKED_ROWS * groups + group) * PACKED_GROUP_BYTES
+        notes = PACKED_CODE_BYTES
+        for start, row_bytes in ((0, GROUP), (notes, NOTE_BYTES), (notes + HALF_NOTES_OFFSET, NOTE_BYTES)):
+            piece = e.load(source_block + source_row % PACKED_ROWS * row_bytes + start, ir.VectorType(I8, row_bytes))
+            e.store(target_block + target_row % PACKED_ROWS * row_bytes + start, piece)
 
 
 def store_finite(e: Emitter, kind: Int, x: Address, count: Int, out: Address) -> None:
@@ -195,4 +275,7 @@ def fold_span(
     e.store(total_summary + WEIGHT_OFFSET, weight.shuffle([0]))
 
 
-TILES = (activate, scale_and_shift, standardize, pack_groups, store_finite, soften, fold_span)
+TILES = (
+    activate, clamped_gate, add_scaled, add_products, scale_and_shift, standardize, pack_groups, copy_packed,
+    store_finite, soften, fold_span,
+)  # fmt: skip

@@ -15,7 +15,7 @@ from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.cuda.layout import VERSION, pack
 from budwood.backends.cuda.recorder import Buffer, Recorder
 from budwood.backends.cuda.tables import Table
-from budwood.backends.interface import SHORTLIST, Logits, Operations, PagedChunk, Patch, Tensor
+from budwood.backends.interface import SHORTLIST, Forward, Logits, PagedChunk, PageKind, Patch, StateLayout
 from budwood.errors import BudwoodError, EngineError, LoadError, NoRoomError
 
 
@@ -48,18 +48,20 @@ class GpuRows:
 
 
 class CudaProgram:
-    def __init__(self, plan: Recorder, outputs: list[Buffer]) -> None:
+    def __init__(self, plan: Recorder, base: Patch, outputs: list[Buffer]) -> None:
         self.plan = plan
         self._outputs = outputs
-        self._base = Table.of_base(plan.gpu, plan.dtype, plan.sites)
+        self._base = Table.of_base(plan.gpu, plan.dtype, plan.sites, base)
         self._graphs: dict[int, Callable[[], None]] = {}  # by their rows, which are a power of two
         self._running = threading.Lock()
         self._growing = threading.Lock()
         self._closed = False
-        self.page_bytes: int = plan.space.page_values * plan.dtype.itemsize
+        # Layers with a window keep all their positions too, so there is one kind of page.
+        self.state = StateLayout({PageKind.FULL: plan.space.page_values * plan.dtype.itemsize})
 
-    def allocate_pages(self, count: int) -> None:
+    def allocate_pages(self, total_bytes: int) -> None:
         plan = self.plan
+        count = total_bytes // max(1, self.state.page_bytes[PageKind.FULL])
         most_rows = min(plan.max_rows, DECODING_ROWS)
         graph_rows = [2**power for power in range(most_rows.bit_length())]
         with _room_for("the KV pages"):
@@ -82,11 +84,14 @@ class CudaProgram:
             launch()
         return graph.replay
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, kind: PageKind, source: int, target: int) -> None:
         with self._running:
             if not self._closed:
                 pages = self.plan.space.pages
                 pages[target].copy_(pages[source])
+
+    def discard_page(self, kind: PageKind, page: int) -> None:
+        raise AssertionError("no other kind of page could use the memory")
 
     def prepare(self, patch: Patch) -> Table:
         with _room_for("this adapter"):
@@ -134,8 +139,8 @@ class CudaBackend:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.name = f"{gpu.name} ({dtype})"
 
-    def record(self, forward: Callable[[Operations], list[Tensor]], max_rows: int, exact: bool) -> CudaProgram:
+    def record(self, forward: Forward, base: Patch, max_rows: int, exact: bool) -> CudaProgram:
         with _room_for("the model"):
-            recorder = Recorder(self.gpu, self.dtype, max_rows)
+            recorder = Recorder(self.gpu, self.dtype, base, max_rows)
             outputs = forward(recorder)
-            return CudaProgram(recorder, outputs)
+            return CudaProgram(recorder, base, outputs)

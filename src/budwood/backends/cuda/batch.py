@@ -12,7 +12,7 @@ from triton import next_power_of_2
 
 from budwood.backends.cuda import records
 from budwood.backends.cuda.gpu import Gpu
-from budwood.backends.interface import PagedChunk
+from budwood.backends.interface import PagedChunk, PageKind
 from budwood.backends.rows import row_places, scored_sources
 
 TILE: int = records.TILE.value
@@ -70,7 +70,9 @@ class Batch:
         positions, row_pages = row_places(chunks)
         _write(lines, records.POSITION, positions)
         _write(lines, records.PAGE, row_pages)
-        page_lists = self._gpu.upload(np.array([page for chunk in chunks for page in chunk.cache.pages], np.int64))
+        page_lists = self._gpu.upload(
+            np.array([page for chunk in chunks for page in chunk.cache.pages(PageKind.FULL)], np.int64)
+        )
         block_rows = self.queries_a_block(rows) // self.group_heads
         block_count = _describe_query_blocks(lines, chunks, page_lists, block_rows)
         self._all_rows[:rows].copy_(torch.from_numpy(lines))
@@ -119,7 +121,7 @@ def _describe_query_blocks(
             row_counts.append(min(block_rows, chunk.row_count - offset))
             addresses.append(page_list_address)
         chunk_row += chunk.row_count
-        page_list_address += len(chunk.cache.pages) * entry_bytes
+        page_list_address += len(chunk.cache.pages(PageKind.FULL)) * entry_bytes
     _write(lines, records.QUERY_FIRST_ROW, first_rows)
     _write(lines, records.QUERY_ROW_COUNT, row_counts)
     _write(lines, records.QUERY_PAGES, addresses)

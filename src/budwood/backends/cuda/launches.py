@@ -12,7 +12,7 @@ from triton import cdiv, next_power_of_2
 from budwood.backends.cuda import adapter_kernels, attention_kernels, matmul_kernels, row_kernels
 from budwood.backends.cuda.batch import MAX_INPUT_SPLITS, MAX_PARTS, TILE, Batch, Shape
 from budwood.backends.cuda.layout import GpuMatrix
-from budwood.backends.interface import Attention
+from budwood.backends.operations import Attention
 from budwood.checkpoints.quantize import GROUP
 
 ROW_PROGRAM_VALUES = 4096  # that one program of a row kernel takes

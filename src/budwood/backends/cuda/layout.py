@@ -8,17 +8,16 @@ from triton import cdiv
 
 from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.interface import Matrix
-from budwood.checkpoints.quantize import GROUP, LEVELS, Quantized
+from budwood.checkpoints.quantize import GROUP, INT8, Quantized
 
 VERSION = 1
-LARGEST_INT8 = 127  # the code that stands for a group's whole scale
 
 
 def pack(weights: np.ndarray | Quantized) -> np.ndarray:
     if not isinstance(weights, Quantized):
         return np.ascontiguousarray(weights).reshape(-1).view(np.uint8)
     codes: np.ndarray = weights.codes.view(np.uint8)
-    if weights.kind in LEVELS:
+    if weights.format.levels:
         codes = codes[:, ::2] | codes[:, 1::2] << 4
     return np.concatenate([codes, weights.scales.view(np.uint8)], axis=1).reshape(-1)
 
@@ -42,7 +41,7 @@ class GpuMatrix(NamedTuple):
         if self.scales is None:
             return self.values.to(dtype)
         if self.levels is None:
-            levels = self.values / LARGEST_INT8
+            levels = self.values / INT8.units
         else:
             codes = torch.stack([self.values & 15, self.values >> 4], dim=2)
             levels = self.levels[codes.int()]
@@ -51,15 +50,15 @@ class GpuMatrix(NamedTuple):
 
 
 def upload_matrix(gpu: Gpu, parts: list[Matrix], inputs: int, dtype: torch.dtype) -> GpuMatrix:
-    """The parts, which are of one kind, one under another."""
-    kind = parts[0].kind
+    """The parts, which are of one format, one under another."""
+    stored = parts[0].format
     packed = torch.cat([gpu.upload(part.packed).reshape(part.outputs, -1) for part in parts])  # uint8 [outputs, ...]
-    if "float" in kind:
-        return GpuMatrix(inputs, values=packed.view(getattr(torch, kind)).to(dtype))
+    if not stored.is_quantized:
+        return GpuMatrix(inputs, values=packed.view(getattr(torch, stored.name)).to(dtype))
     scale_bytes = cdiv(inputs, GROUP) * torch.float16.itemsize
     code_bytes = packed.shape[1] - scale_bytes
     codes = packed[:, :code_bytes].contiguous()
     scales = packed[:, code_bytes:].contiguous().view(torch.float16)
-    if kind == "int8":
+    if not stored.levels:
         return GpuMatrix(inputs, values=codes.view(torch.int8), scales=scales)
-    return GpuMatrix(inputs, values=codes, scales=scales, levels=gpu.upload(LEVELS[kind]))
+    return GpuMatrix(inputs, values=codes, scales=scales, levels=gpu.upload(stored.level_array))

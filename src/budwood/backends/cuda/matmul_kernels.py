@@ -3,12 +3,11 @@
 import triton
 import triton.language as tl
 
-from budwood.backends.cuda import layout
 from budwood.backends.cuda.records import dot
 from budwood.checkpoints import quantize
 
 GROUP = tl.constexpr(quantize.GROUP)
-INT8_LEVEL = tl.constexpr(1 / layout.LARGEST_INT8)
+INT8_LEVEL = tl.constexpr(1 / quantize.INT8.units)
 
 
 @triton.jit

@@ -15,7 +15,8 @@ from budwood.backends.cuda import launches
 from budwood.backends.cuda.batch import Batch, Shape
 from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.cuda.layout import upload_matrix
-from budwood.backends.interface import PAGE_TOKENS, Attention, Linear, Norm
+from budwood.backends.interface import PAGE_TOKENS, Patch
+from budwood.backends.operations import Attention, Linear, Norm, Operations
 from budwood.backends.sites import Sites
 
 DEQUANTISED_WEIGHTS = 2**25  # the most at once: 64 MB in 16 bits
@@ -34,10 +35,11 @@ class Buffer:
         return self.values.shape[1]
 
 
-class Recorder:
+class Recorder(Operations):
     """A step holds tensors and never a Buffer, whose memory is used again once the decoder has dropped it."""
 
-    def __init__(self, gpu: Gpu, dtype: torch.dtype, max_rows: int) -> None:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, base: Patch, max_rows: int) -> None:
+        self._base = base
         self.gpu = gpu
         self.dtype = dtype
         self.max_rows = max_rows
@@ -94,7 +96,7 @@ class Recorder:
             narrowed = self._buffer(linear.inputs, is_scored=x.is_scored)
             self.steps.append(partial(launches.narrow, x=x.values, out=narrowed.values))
             x = narrowed
-        part_widths = [part.outputs for part in linear.parts]
+        part_widths = list(linear.outputs)
         products = self._buffer(sum(part_widths), is_scored=x.is_scored)
         self._multiply(x, linear, products)
         out = self._buffer(part_widths[0], is_scored=x.is_scored) if activation else products
@@ -114,9 +116,10 @@ class Recorder:
         return out
 
     def _multiply(self, x: Buffer, linear: Linear, products: Buffer) -> None:
-        """Neighbouring parts of one kind share a step."""
+        """Neighbouring parts of one format share a step."""
         first_column = 0
-        for _, parts in groupby(linear.parts, attrgetter("kind")):
+        matrices = [part.matrix for part in self._base[linear.name] if part.matrix]
+        for _, parts in groupby(matrices, attrgetter("format")):
             matrix = upload_matrix(self.gpu, list(parts), linear.inputs, self.dtype)
             end_column = first_column + matrix.outputs
             out = products.values[:, first_column:end_column]

@@ -3,7 +3,7 @@
 Each operation is given the kernels' own earlier results, so that rounding does not build up into a false alarm.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -12,18 +12,8 @@ from torch.nn import functional
 
 from budwood.backends.cuda.backend import CudaBackend
 from budwood.backends.cuda.layout import upload_matrix
-from budwood.backends.interface import (
-    Attention,
-    Chunk,
-    Linear,
-    Norm,
-    Operations,
-    PartPatch,
-    Patch,
-    Places,
-    Rotary,
-    Tensor,
-)
+from budwood.backends.interface import Chunk, Forward, PageKind, PartPatch, Patch, Places
+from budwood.backends.operations import Attention, Linear, Norm, Operations, Rotary, Tensor
 from budwood.backends.sites import Sites
 from budwood.errors import LoadError
 
@@ -41,7 +31,7 @@ ACTIVATIONS = {
 }
 
 
-class _Tap:
+class _Tap(Operations):
     """Operations that keep every result."""
 
     def __init__(self, ops: Operations) -> None:
@@ -68,10 +58,13 @@ class _Tap:
         return self._keep(self._ops.attention(qkv, attention))
 
 
-class _Plain:
+class _Plain(Operations):
     """Operations on one whole sequence, with every row scored. Each compares its result with the next of `actual`."""
 
-    def __init__(self, backend: CudaBackend, inputs: np.ndarray, patch: Patch, actual: Iterator[np.ndarray]) -> None:
+    def __init__(
+        self, backend: CudaBackend, inputs: np.ndarray, base: Patch, patch: Patch, actual: Iterator[np.ndarray]
+    ) -> None:
+        self._base = base
         self._gpu = backend.gpu
         self._dtype = backend.dtype
         self._inputs = inputs
@@ -104,7 +97,8 @@ class _Plain:
             return x
         normalise = functional.layer_norm if norm.centred else functional.rms_norm
         width = x.shape[-1]
-        return normalise(x, [width], self._floats(norm.weight), eps=norm.epsilon) + self._floats(norm.bias)
+        [weights] = self._base[norm.name]
+        return normalise(x, [width], self._floats(weights.scale), eps=norm.epsilon) + self._floats(weights.bias)
 
     def norm(self, x: torch.Tensor, norm: Norm, add: torch.Tensor | None = None) -> torch.Tensor:
         if add is not None:
@@ -112,18 +106,19 @@ class _Plain:
         return self._compare(norm.name, self._normed(x, norm))
 
     def _part(self, x: torch.Tensor, linear: Linear, index: int) -> torch.Tensor:
-        matrix = upload_matrix(self._gpu, [linear.parts[index]], linear.inputs, self._dtype)
+        base = self._base[linear.name][index]
+        assert base.matrix
+        matrix = upload_matrix(self._gpu, [base.matrix], linear.inputs, self._dtype)
         slices = (slice(start, start + SLICE_OUTPUTS) for start in range(0, matrix.outputs, SLICE_OUTPUTS))
         result = torch.cat([x @ matrix.rows(outputs).dense(torch.float32).T for outputs in slices], dim=1)
-        changes = self._patch.get(linear.name)
-        if isinstance(changes, list):
-            change = changes[index]
+        if linear.name in self._patch:
+            change = self._patch[linear.name][index]
             shrunk = functional.linear(x, self._floats(change.down))
             result = (result + functional.linear(shrunk, self._floats(change.up))) * self._floats(change.scale)
-        return result + self._floats(linear.biases[index])
+        return result + self._floats(base.bias)
 
     def linear(self, x: torch.Tensor, linear: Linear, activation: str | None = None) -> torch.Tensor:
-        parts = [self._part(x, linear, index) for index in range(len(linear.parts))]
+        parts = [self._part(x, linear, index) for index in range(len(linear.outputs))]
         if not activation:
             return self._compare(linear.name, torch.cat(parts, dim=1))
         factor = parts[1] if len(parts) > 1 else 1
@@ -170,15 +165,15 @@ def _random_patch(random: np.random.Generator, sites: Sites) -> Patch:
             patch[site.name] = [
                 PartPatch(
                     down=_normal(random, RANK, site.inputs, spread=site.inputs**-0.5),
-                    up=_normal(random, part.outputs, RANK, spread=0.1),
-                    scale=1 + _normal(random, part.outputs, spread=0.2),
+                    up=_normal(random, outputs, RANK, spread=0.1),
+                    scale=1 + _normal(random, outputs, spread=0.2),
                 )
-                for part in site.parts
+                for outputs in site.outputs
             ]
     return patch
 
 
-def check_against_pytorch(backend: CudaBackend, forward: Callable[[Operations], list[Tensor]]) -> None:
+def check_against_pytorch(backend: CudaBackend, forward: Forward, base: Patch) -> None:
     """Runs `forward` on two sequences in one batch, of which the second has a random adapter."""
 
     def tapped(ops: Operations) -> list[Tensor]:
@@ -187,10 +182,10 @@ def check_against_pytorch(backend: CudaBackend, forward: Callable[[Operations], 
         return tap.results
 
     random = np.random.default_rng(0)
-    program = backend.record(tapped, max_rows=2 * max(CHUNK_ROWS), exact=False)
+    program = backend.record(tapped, base, max_rows=2 * max(CHUNK_ROWS), exact=False)
     results: list[list[np.ndarray]] = []  # by chunk and operation: [2 sequences, rows, width]
     try:
-        program.allocate_pages(len(BARE_PAGES) + len(ADAPTED_PAGES))
+        program.allocate_pages((len(BARE_PAGES) + len(ADAPTED_PAGES)) * program.state.page_bytes[PageKind.FULL])
         patch = _random_patch(random, program.plan.sites)
         sequences = ((BARE_PAGES, None), (ADAPTED_PAGES, program.prepare(patch)))
         inputs = _normal(random, 2, sum(CHUNK_ROWS), program.plan.input.width, spread=0.02)  # like embeddings
@@ -208,4 +203,4 @@ def check_against_pytorch(backend: CudaBackend, forward: Callable[[Operations], 
     for sequence, own_patch in enumerate(({}, patch)):
         by_operation = zip(*results, strict=True)
         actual = (np.concatenate([chunk[sequence] for chunk in chunks]) for chunks in by_operation)
-        forward(_Plain(backend, inputs[sequence], own_patch, actual))
+        forward(_Plain(backend, inputs[sequence], base, own_patch, actual))

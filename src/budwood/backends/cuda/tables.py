@@ -1,6 +1,6 @@
 """Each adapter's table on the card, with the weights that it points to. Its columns are in `records.py`."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,46 +10,37 @@ from budwood.backends.cuda import records
 from budwood.backends.cuda.batch import TILE
 from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.cuda.layout import upload_matrix
-from budwood.backends.interface import Linear, Norm, PartPatch, Patch
-from budwood.backends.sites import Site, Sites
+from budwood.backends.interface import PartPatch, Patch
+from budwood.backends.operations import Linear
+from budwood.backends.sites import Sites
 
 
 class Table:
-    def __init__(
-        self, gpu: Gpu, dtype: torch.dtype, sites: Sites, slots: np.ndarray,
-        changes: Mapping[Site, list[PartPatch] | Norm],
-    ) -> None:  # fmt: skip
-        """A copy of `slots`, which is int64 [slots, SLOT_FIELDS], with `changes` made to it."""
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, sites: Sites, slots: np.ndarray, patch: Patch) -> None:
+        """A copy of `slots`, which is int64 [slots, SLOT_FIELDS], with `patch` applied to it."""
         self._gpu = gpu
         self._dtype = dtype
         self._sites = sites
         self._slots = slots.copy()
         self._tensors: list[torch.Tensor] = []
-        self._uploaded: dict[int, int] = {}  # addresses by the id of an array, which holds only while `changes` lives
-        for site, change in changes.items():
-            if isinstance(change, Norm):
-                self._set_vectors(sites[site], scale=change.weight, bias=change.bias)
-            else:
-                assert isinstance(site, Linear)
-                for slot, part in enumerate(change, sites[site]):
-                    self._set_part(slot, part, site.inputs)
+        self._uploaded: dict[int, int] = {}  # addresses by the id of an array, which holds only while `patch` lives
+        for site, first_slot in sites.items():
+            for slot, part in enumerate(patch.get(site.name, ()), first_slot):
+                self._set_part(slot, part, inputs=site.inputs if isinstance(site, Linear) else 0)
         self._uploaded.clear()
         self.address = self._keep(gpu.upload(self._slots))
         self.nbytes: int = sum(tensor.nbytes for tensor in self._tensors)
         self.rank = int(self._slots[:, records.RANK.value].max(initial=0))  # the highest, padded
 
     @classmethod
-    def of_base(cls, gpu: Gpu, dtype: torch.dtype, sites: Sites) -> "Table":
+    def of_base(cls, gpu: Gpu, dtype: torch.dtype, sites: Sites, base: Patch) -> "Table":
         """It holds the norms and biases. The base's matrices belong to the steps."""
-        changes = {
-            site: site if isinstance(site, Norm) else [PartPatch(bias=bias) for bias in site.biases] for site in sites
-        }
+        vectors = {name: [replace(part, matrix=None) for part in parts] for name, parts in base.items()}
         empty = np.zeros((sites.slot_count, records.SLOT_FIELDS.value), np.int64)
-        return cls(gpu, dtype, sites, slots=empty, changes=changes)
+        return cls(gpu, dtype, sites, slots=empty, patch=vectors)
 
     def patched(self, patch: Patch) -> "Table":
-        changes = {site: patch[site.name] for site in self._sites if site.name in patch}
-        return Table(self._gpu, self._dtype, self._sites, slots=self._slots, changes=changes)
+        return Table(self._gpu, self._dtype, self._sites, slots=self._slots, patch=patch)
 
     def _keep(self, tensor: torch.Tensor) -> int:
         self._tensors.append(tensor)

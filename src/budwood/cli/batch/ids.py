@@ -25,7 +25,7 @@ SETTINGS_FILES = (
 # These count by their bytes.
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
+    "additional_chat_templates/*.jinja", "tekken.json", "processor_config.json",
 )  # fmt: skip
 
 
