@@ -26,14 +26,25 @@ def test_paged_attention(isa, case, exact):
 
 
 @RUNNABLE
-@pytest.mark.parametrize("kind", ["int8", "nf4", "fp4"])
-def test_the_largest_products_do_not_saturate(isa, kind):
+def test_the_largest_products_do_not_saturate(isa):
     backend, weights = CpuBackend(1, isa), np.repeat([[1.0], [-1.0]], 64, axis=1)
-    linear, base = linear_of("w", 64, [matrix(backend, weights, kind)[0]])
+    linear, base = linear_of("w", 64, [matrix(backend, weights, "int8")[0]])
     program = backend.record(lambda ops: [ops.linear(ops.inputs(64), linear)], base, 8, exact=False)
     np.testing.assert_allclose(
         program.run(weights, [Chunk(Places([0]), range(2))])[0], [[64, -64], [-64, 64]], rtol=1e-6
     )
+
+
+@RUNNABLE
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize("count", [1, 2, 4, 16, 64])
+def test_no_sum_of_nibbles_overflows(isa, kind, count):
+    """Equal inputs may all round the same way, by half a step of a code that is at least 40."""
+    backend, weights = CpuBackend(1, isa), np.repeat([[1.0], [-1.0]], 64, axis=1)
+    linear, base = linear_of("w", 64, [matrix(backend, weights, kind)[0]])
+    program = backend.record(lambda ops: [ops.linear(ops.inputs(64), linear)], base, 8, exact=False)
+    actual = program.run(weights * (np.arange(64) < count), [Chunk(Places([0]), range(2))])[0]
+    np.testing.assert_allclose(actual, [[count, -count], [-count, count]], rtol=0.5 / 40)
 
 
 @pytest.mark.parametrize("isa", [isa for isa in ISAS if not isa.runs_here()], ids=lambda isa: isa.name)

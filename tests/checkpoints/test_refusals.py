@@ -2,6 +2,7 @@
 
 import json
 import logging
+from itertools import product
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from budwood import cache
 from budwood.checkpoints.description import describe
 from budwood.checkpoints.locate import locate
 from budwood.decoder.architecture import Architecture
+from budwood.decoder.checkpoint import Checkpoint
+from budwood.errors import UnsupportedError
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -246,3 +249,17 @@ def test_the_cache_follows_content_and_mends_itself(tiny, tmp_path, monkeypatch)
             assert (logits() == first).all() and entry.read_bytes() == whole
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors["model.norm.weight"].fill(2))
     assert (logits() != first).any()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gemma4_text/experts", "gpt_oss", "lfm2_moe"])
+@pytest.mark.filterwarnings("ignore")
+def test_any_value_in_a_newer_familys_config_fits_the_weights_or_is_refused(tiny, family):
+    source = locate(tiny.base(family))
+    config = describe(source).config
+    refusals = 0
+    for key, value in product(config, [None, 0, -1, 3, 0.5, 10**12, "x", [], {}]):
+        try:
+            Checkpoint(source, Architecture(config | {key: value}, "it"))
+        except (budwood.LoadError, UnsupportedError):
+            refusals += 1
+    assert refusals > 100

@@ -18,6 +18,7 @@ from support.tiny import (
 )
 
 import budwood
+from budwood.checkpoints.quantize import INT8
 
 IDS = [1, 7, 300, 5, 9, *np.random.default_rng(0).integers(5, VOCABULARY, 300).tolist()]  # past one span and chunk
 FAMILIES = [name for name in BASES if name != "gpt_neox"]
@@ -143,12 +144,24 @@ def test_adapters_on_experts_in_one_batch_give_what_each_gives_alone(tiny, famil
 
 
 @pytest.mark.parametrize("family", BASES_ONLY_ON_CPU)
-def test_int8_stays_close(tiny, family):
-    """A near tie between experts may fall the other way, so the typical row counts."""
+def test_int8_costs_what_its_rounding_costs_in_transformers(tiny, family):
+    """Tiny random models magnify rounding by different amounts. We round as much again, in the activations.
+
+    A near tie between experts may fall the other way, so the typical row counts.
+    """
     adapter = tiny.adapter("experts" if family in WITH_EXPERTS else "plain", family)
-    expected = oracle.logits(oracle.reference(tiny.base(family), adapter), IDS[:80])
+    reference = oracle.reference(tiny.base(family), adapter)
+    expected = oracle.logits(reference, IDS)
+    for name, weight in reference.named_parameters():
+        if weight.ndim > 1 and "lora" not in name:
+            rows = weight.detach().numpy().reshape(-1, weight.shape[-1])
+            rows[:] = INT8.quantize(rows).dense()[:, : rows.shape[1]]
+
+    def typical_error(logits):
+        return np.median([oracle.kl(*rows) for rows in zip(expected, logits, strict=True)])
+
     with budwood.load(adapter, quantize="int8") as model:
-        assert np.median([oracle.kl(*rows) for rows in zip(expected, model.logits(IDS[:80]), strict=True)]) < 0.01
+        assert typical_error(model.logits(IDS)) < 2 * 2 * typical_error(oracle.logits(reference, IDS))  # with a margin
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "lfm2"])

@@ -8,7 +8,7 @@ import numpy as np
 from budwood.errors import LoadError
 
 GROUP = 64  # quantised rows are padded to a multiple of this, and every format's own group divides it
-LARGEST_COARSE_LEVEL = 53
+LARGEST_COARSE_LEVEL = 98  # NF4's levels times this are unusually near to whole numbers
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ FLOAT32 = Format("float32", bits=32)
 FLOAT16 = Format("float16", bits=16)
 BFLOAT16 = Format("bfloat16", bits=16)
 INT8 = Format("int8", bits=8, group=GROUP, units=127)
-NF4 = Format("nf4", bits=4, group=GROUP, levels=_NF4_LEVELS, units=127, coarse_units=53)  # 53 rounds them least
-FP4 = Format("fp4", bits=4, group=GROUP, levels=_FP4_LEVELS, units=120, coarse_units=48)  # exact for twelfths
+NF4 = Format("nf4", bits=4, group=GROUP, levels=_NF4_LEVELS, units=127, coarse_units=LARGEST_COARSE_LEVEL)
+FP4 = Format("fp4", bits=4, group=GROUP, levels=_FP4_LEVELS, units=120, coarse_units=96)  # exact for twelfths
 MXFP4 = Format("mxfp4", bits=4, group=32, levels=_MXFP4_LEVELS, units=2, coarse_units=2, scale_type="float8_e8m0fnu")
 FORMATS = {one.name: one for one in (FLOAT32, FLOAT16, BFLOAT16, INT8, NF4, FP4, MXFP4)}
 

@@ -28,7 +28,7 @@ MEAN_OF_TWO = 0.5**0.5  # of that embedding and that projection, so that their s
 class Architecture:
     def __init__(self, config: dict[str, Any], name: str) -> None:
         text = config["text_config"] if config.get("model_type") in WRAPPERS else config
-        if text.get("model_type") not in FAMILIES:
+        if str(text.get("model_type")) not in FAMILIES:
             raise UnsupportedError(f"the architecture {config.get('model_type')!r}")
         quantization = config.get("quantization_config") or text.get("quantization_config") or {}
         if quantization.get("quant_method") not in QUANT_METHODS:

@@ -9,22 +9,24 @@ CACHE_LINE_BYTES = 64
 
 # How a matrix's values are stored. The kinds from INT8 on are quantised.
 # SPLIT_NIBBLES have a scale for each half of a group, which is a power of two and takes one byte.
-FLOAT32, FLOAT16, BFLOAT16, INT8, NIBBLES, SPLIT_NIBBLES = range(6)
+# DECODED_NIBBLES exist only in a thread's scratch: a panel of NIBBLES, with each code replaced by its level's byte.
+FLOAT32, FLOAT16, BFLOAT16, INT8, NIBBLES, SPLIT_NIBBLES, DECODED_NIBBLES = range(7)
 FLOAT_KINDS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
 ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "sigmoid")  # a kernel is given the index
 SILU = ACTIVATIONS.index("silu")
 
 # Activations are packed to int8 as [block of PACKED_ROWS rows][group of inputs]. Each holds its rows' codes, then a
-# note for each row: an int32 that cancels `Isa.weight_offset` in the sum, and the float32 scale. A second note for
-# each row has an int32 that cancels it in each half of the group. With `Isa.sums_nibbles_in_shorts`, each such int32 is
-# two int16, which cancel `Isa.nibble_offset` in the two shorts of a lane.
+# note for each row: an int32 that cancels `Isa.weight_offset` in the sum, and the float32 scale. Then come four bytes
+# for each run of each row, which cancel `Isa.nibble_offset` there: an int32, or two int16 where sums are shorts.
 PACKED_ROWS = 8  # a multiple of every `Isa.tile_rows`
 NOTE_BYTES = 8
 NOTE_SCALE_OFFSET = 4
-HALF_NOTES_OFFSET = PACKED_ROWS * NOTE_BYTES  # from a row's first note
-INT32_BYTES = 4
+RUN_INPUTS = 16
+RUNS = GROUP // RUN_INPUTS
+RUN_NOTE_BYTES = 4
 PACKED_CODE_BYTES = PACKED_ROWS * GROUP
-PACKED_GROUP_BYTES = PACKED_CODE_BYTES + 2 * PACKED_ROWS * NOTE_BYTES
+RUN_NOTES_OFFSET = PACKED_CODE_BYTES + PACKED_ROWS * NOTE_BYTES
+PACKED_GROUP_BYTES = RUN_NOTES_OFFSET + PACKED_ROWS * RUNS * RUN_NOTE_BYTES
 
 SHRINK_ROWS = 8  # that share one pass over an adapter's `down`
 DELTA_VECTORS = 4  # of values in one panel of a delta net's matrix; so a panel's width divides GROUP

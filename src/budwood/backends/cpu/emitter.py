@@ -161,7 +161,10 @@ class Emitter:
         return Value(self.builder, self.builder.call(function, [argument.raw for argument in arguments]))
 
     @contextmanager
-    def loop(self, start: Value | int, end: Value | int, step: Value | int = 1) -> Iterator[Value]:
+    def loop(
+        self, start: Value | int, end: Value | int, step: Value | int = 1, unrolled: bool = True
+    ) -> Iterator[Value]:
+        """LLVM may unroll it, unless it is told not to."""
         index = Variable(self.constant(start))
         test, body, after = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
@@ -171,7 +174,12 @@ class Emitter:
         self.builder.position_at_end(body)
         yield current
         index.value = current + step
-        self.builder.branch(test)
+        back = self.builder.branch(test)
+        if not unrolled:
+            module = self.builder.module
+            hints = module.add_metadata([module.add_metadata(["llvm.loop.unroll.disable"]), str(len(module.metadata))])
+            hints.operands = (hints, hints.operands[0])  # a loop's hints must start with themselves
+            back.set_metadata("llvm.loop", hints)
         self.builder.position_at_end(after)
 
     def when(self, condition: Value) -> AbstractContextManager[object]:
@@ -241,7 +249,7 @@ class Emitter:
         return Value(self.builder, result)
 
     def short_dot(self, sums: Value, weights: Value, inputs: Value) -> Value:
-        """Add to each 16-bit lane the products of its two bytes, and wrap around. The weights have 7 bits, unsigned."""
+        """Add to each 16-bit lane the products of its two bytes, and wrap around. The weights are unsigned."""
         pairs = self.intrinsic(self.isa.dot_intrinsic, self.shorts, weights, inputs)
         return (sums.view(self.shorts) + pairs).view(self.ints)
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from llvmlite import binding
 
+from budwood.checkpoints.quantize import LARGEST_COARSE_LEVEL
 from budwood.errors import LoadError
 
 _MACHINE = platform.machine().lower()
@@ -38,7 +39,7 @@ class Isa:
 
     @property
     def sums_nibbles_in_shorts(self) -> bool:
-        """Where no instruction takes bytes to 32 bits, a group of 4-bit weights is summed in 16, in half the time.
+        """Where no instruction takes bytes to 32 bits, runs of 4-bit weights are summed in 16, which is faster.
 
         For that the levels are coarse, and a group's inputs are scaled so that no sum can overflow.
         """
@@ -46,8 +47,8 @@ class Isa:
 
     @property
     def nibble_offset(self) -> int:
-        """Like `weight_offset`, for the levels of 4-bit codes. Two products of 7 and 8 bits fit in 16."""
-        return 64 if self.sums_nibbles_in_shorts else self.weight_offset
+        """Like `weight_offset`, for the levels of 4-bit codes."""
+        return LARGEST_COARSE_LEVEL if self.sums_nibbles_in_shorts else self.weight_offset
 
     def runs_here(self) -> bool:
         if self.family != HOST_FAMILY:

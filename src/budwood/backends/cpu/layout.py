@@ -8,6 +8,8 @@ from budwood.backends.cpu.constants import CACHE_LINE_BYTES
 from budwood.backends.cpu.isa import Isa
 from budwood.checkpoints.quantize import GROUP, Format, Quantized
 
+AWAY_FROM_ZERO = 1.0001  # so that a half rounds that way, and FP4's least level never becomes 0
+
 
 def round_up(count: int, multiple: int = GROUP) -> int:
     return -(-count // multiple) * multiple
@@ -44,7 +46,8 @@ def level_units(stored: Format, isa: Isa) -> int:
 def level_table(stored: Format, isa: Isa) -> np.ndarray:
     """uint8 [16]: the byte that stands for each 4-bit code. Other formats get a table that is loaded but not used."""
     levels = stored.level_array * level_units(stored, isa) if stored.levels else np.zeros(16)
-    return (np.rint(levels).astype(np.int64) + isa.nibble_offset).astype(np.uint8)
+    nearest = np.rint(levels * AWAY_FROM_ZERO)
+    return (nearest.astype(np.int64) + isa.nibble_offset).astype(np.uint8)
 
 
 def dense_panels(weights: np.ndarray, panel_width: int) -> np.ndarray:

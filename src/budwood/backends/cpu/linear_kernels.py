@@ -63,7 +63,7 @@ def _find_part(op: LinearArguments, expert: int, column: int) -> tuple[int, int]
 
 
 @helper
-def _multiply(op: LinearArguments, band: Band, column: int, out: Address, out_row_bytes: int) -> None:
+def _multiply(op: LinearArguments, band: Band, column: int, scratch: Address, out: Address, out_row_bytes: int) -> None:
     """W x for the panel at `column`, once for all neighbouring rows that share W. `out` is that of the row 0."""
     stretches = rows_at(op.rows).stretches
     part_slot, part_column = _find_part(op, band.expert, column)
@@ -89,6 +89,7 @@ def _multiply(op: LinearArguments, band: Band, column: int, out: Address, out_ro
                 end_row=end_row,
                 out=out,
                 out_row_bytes=out_row_bytes,
+                room=scratch + op.room_offset_bytes,
             )
         else:
             tiles.dense_panel(
@@ -152,7 +153,7 @@ def linear(arguments: Address, scratch: Address, first: int, end: int, finished:
         panels = min(panels_together, end - item, op.band_items - first_panel)
         columns = range(first_panel * panel_width, (first_panel + panels) * panel_width, panel_width)
         for column in columns:
-            _multiply(op, band, column, out=op.out + column * FLOAT_BYTES, out_row_bytes=op.out_row_bytes)
+            _multiply(op, band, column, scratch, out=op.out + column * FLOAT_BYTES, out_row_bytes=op.out_row_bytes)
         if item == first:
             wait_for(finished, gate)
         for column in columns:
@@ -194,7 +195,7 @@ def activated_linear(arguments: Address, scratch: Address, first: int, end: int,
             for offset in range(0, GROUP, tiles.panel_width()):
                 column = int64s(op.part_columns)[part] + group * GROUP + offset
                 panel_products = products + (part * GROUP + offset) * FLOAT_BYTES
-                _multiply(op, band, column, out=panel_products, out_row_bytes=ACTIVATION_ROW_BYTES)
+                _multiply(op, band, column, scratch, out=panel_products, out_row_bytes=ACTIVATION_ROW_BYTES)
                 if item == first:
                     wait_for(finished, gate)
                 _adapt(op, band, column, out=panel_products, out_row_bytes=ACTIVATION_ROW_BYTES)

@@ -7,27 +7,32 @@ sum has a register: `r` counts the rows of a pass, and `v` the vectors of a pane
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import product
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from budwood.backends.cpu.constants import (
     BFLOAT16,
     CACHE_LINE_BYTES,
+    DECODED_NIBBLES,
     DELTA_VECTORS,
     FLOAT16,
     FLOAT32,
     FLOAT_BYTES,
     HALF_BYTES,
-    HALF_NOTES_OFFSET,
     INT8,
-    INT32_BYTES,
     NIBBLES,
     NOTE_BYTES,
     NOTE_SCALE_OFFSET,
     PACKED_CODE_BYTES,
     PACKED_GROUP_BYTES,
     PACKED_ROWS,
+    RUN_INPUTS,
+    RUN_NOTE_BYTES,
+    RUN_NOTES_OFFSET,
+    RUNS,
     SPLIT_NIBBLES,
     value_bytes,
 )
@@ -37,6 +42,7 @@ from budwood.checkpoints.quantize import GROUP
 CHAINS = 2  # sums that take turns, so that a lone row does not wait for its own last result
 PREFETCH_BYTES = 4096  # between a prefetch and the load that needs it
 DOT_BYTES = 4  # consecutive inputs whose products `Emitter.dot` adds into one lane
+DECODING_PASSES = 3  # from this many on, it pays to decode a panel once for all
 NIBBLE_BITS = 4
 LEVEL_COUNT = 2**NIBBLE_BITS
 
@@ -59,7 +65,8 @@ def _zeroed_sums(e: Emitter, first_count: int, second_count: int) -> Sums:
     return {cell: Variable(e.constant(0.0, e.floats)) for cell in product(range(first_count), range(second_count))}
 
 
-def _codes_per_byte(kind: int) -> int:
+def _fours_in_word(kind: int) -> int:
+    """A word is what one output has for this many times DOT_BYTES inputs."""
     return 1 if kind == INT8 else 2
 
 
@@ -67,9 +74,13 @@ def _sums_in_shorts(e: Emitter, kind: int) -> bool:
     return kind != INT8 and e.isa.sums_nibbles_in_shorts
 
 
+def _stored_kind(kind: int) -> int:
+    return NIBBLES if kind == DECODED_NIBBLES else kind
+
+
 def _code_bytes(e: Emitter, kind: int) -> int:
     """Of one group of a panel."""
-    return e.isa.panel_width * GROUP // _codes_per_byte(kind)
+    return e.isa.panel_width * GROUP // (2 if kind in (NIBBLES, SPLIT_NIBBLES) else 1)
 
 
 def _group_bytes(e: Emitter, kind: int) -> int:
@@ -79,19 +90,26 @@ def _group_bytes(e: Emitter, kind: int) -> int:
 
 def quantized_panel(
     e: Emitter, kind: Int, weights: Address, levels: Address, unit: Float, packed: Address, groups: Int,
-    first_row: Int, end_row: Int, out: Address, out_row_bytes: Int,
+    first_row: Int, end_row: Int, out: Address, out_row_bytes: Int, room: Address,
 ) -> None:  # fmt: skip
-    """out[row] = panel @ packed[row] * unit."""
+    """out[row] = panel @ packed[row] * unit. `room` can hold the panel as INT8."""
     tile_rows = e.isa.tile_rows
     start = first_row - first_row % tile_rows  # so that no pass crosses from one packed block to the next
     passes = (end_row - start + (tile_rows - 1)) // tile_rows
+    kinds = [INT8, NIBBLES, SPLIT_NIBBLES]
+    if e.isa.sums_nibbles_in_shorts:  # there, decoding is a fifth of a pass
+        kinds.append(DECODED_NIBBLES)
+        decodes = (kind > NIBBLES - 1) & (kind < NIBBLES + 1) & (passes > DECODING_PASSES - 1)
+        with e.when(decodes):
+            _decode_panel(e, weights, levels, groups, out=room)
+        kind = e.constant(DECODED_NIBBLES).where(decodes, otherwise=kind)
     with e.loop(start, end_row, tile_rows) as pass_start:
         row = pass_start.at_least(first_row)
         row_count = (pass_start + tile_rows).at_most(end_row) - row
         block = packed + row // PACKED_ROWS * groups * PACKED_GROUP_BYTES
-        for known_kind in e.cases(kind, (INT8, NIBBLES, SPLIT_NIBBLES)):
+        for known_kind in e.cases(kind, kinds):
             # One pass prefetches just ahead of itself. Several each fetch their share of the next panel.
-            group_bytes = _group_bytes(e, known_kind)
+            group_bytes = _group_bytes(e, _stored_kind(known_kind))
             panel_bytes = groups * group_bytes
             share_offset = panel_bytes + panel_bytes * ((pass_start - start) // tile_rows) // passes
             prefetch_from = weights + share_offset.where(passes > 1, otherwise=PREFETCH_BYTES)
@@ -101,7 +119,7 @@ def quantized_panel(
                     e,
                     kind=known_kind,
                     rows=known_rows,
-                    weights=weights,
+                    weights=room if known_kind == DECODED_NIBBLES else weights,
                     levels=levels,
                     groups=groups,
                     block=block,
@@ -113,56 +131,134 @@ def quantized_panel(
                     e.store(out + (row + r) * out_row_bytes + v * e.vector_bytes, total.value * unit)
 
 
+def _level_table(e: Emitter, levels: Address) -> Value:
+    return e.load(levels, ir.VectorType(I8, LEVEL_COUNT)).shuffle(
+        [lane % LEVEL_COUNT for lane in range(e.vector_bytes)]
+    )
+
+
+def _look_up(e: Emitter, level_table: Value, stored: Value, nibble: int) -> Value:
+    return e.look_up(level_table, (stored >> NIBBLE_BITS * nibble).view(e.bytes) & (LEVEL_COUNT - 1))
+
+
+def _decode_panel(e: Emitter, weights: Address, levels: Address, groups: Int, out: Address) -> None:
+    """From NIBBLES to DECODED_NIBBLES, which lie like INT8."""
+    level_table = _level_table(e, levels)
+    word_row_bytes = DOT_BYTES * e.isa.panel_width
+    with e.loop(0, groups) as group:
+        source = weights + group * _group_bytes(e, NIBBLES)
+        target = out + group * _group_bytes(e, DECODED_NIBBLES)
+        with e.loop(0, _code_bytes(e, NIBBLES), word_row_bytes) as offset:
+            for start, nibble in product(range(0, word_row_bytes, e.vector_bytes), range(2)):
+                decoded = _look_up(e, level_table, e.load(source + offset + start, e.ints), nibble)
+                e.store(target + offset * 2 + (nibble * word_row_bytes + start), decoded)
+        scales = e.load(source + _code_bytes(e, NIBBLES), ir.VectorType(I8, e.isa.panel_width * HALF_BYTES))
+        e.store(target + _code_bytes(e, DECODED_NIBBLES), scales)
+
+
+class _Group(NamedTuple):
+    """One group of inputs, for one pass. `layout.quantized_panels` has the order of its codes."""
+
+    kind: int
+    rows: int
+    codes: Address
+    level_table: Value
+    inputs: Address  # of the pass's first row, like both kinds of notes
+    notes: Address
+    run_notes: Address
+    prefetched: Address
+    prefetch_line_bytes: Int  # how far that moves for each cache line of the codes
+
+
 def _quantized_pass(
     e: Emitter, *, kind: int, rows: int, weights: Address, levels: Address, groups: Int, block: Address,
     row_in_block: Int, prefetch_from: Address, prefetch_group_bytes: Int,
 ) -> Sums:  # fmt: skip
-    """Each group is summed in integers, and then scaled into the totals. `layout.quantized_panels` has the order."""
-    has_offset = e.isa.weight_offset if kind == INT8 else e.isa.nibble_offset
+    """Each group is summed in integers, and then scaled into the totals."""
     pieces = 2 if kind == SPLIT_NIBBLES else 1  # of a group, each with its own scale
-    word_inputs = DOT_BYTES * _codes_per_byte(kind)
-    words = GROUP // word_inputs  # for each output in a group
-    word_row_bytes = DOT_BYTES * e.isa.panel_width  # one word for each output
-    word_row_lines = word_row_bytes // CACHE_LINE_BYTES
-    prefetch_line_bytes = (prefetch_group_bytes * CACHE_LINE_BYTES // _group_bytes(e, kind)).at_most(CACHE_LINE_BYTES)
-    level_bytes = e.load(levels, ir.VectorType(I8, LEVEL_COUNT))
-    level_table = level_bytes.shuffle([lane % LEVEL_COUNT for lane in range(e.vector_bytes)])
+    stored_lines = _code_bytes(e, _stored_kind(kind)) // CACHE_LINE_BYTES
+    stored_bytes = _group_bytes(e, _stored_kind(kind))
+    prefetch_line_bytes = (prefetch_group_bytes * CACHE_LINE_BYTES // stored_bytes).at_most(CACHE_LINE_BYTES)
+    level_table = _level_table(e, levels)
     totals = _zeroed_sums(e, rows, e.isa.panel_vectors)
-    with e.loop(0, groups) as group:
-        codes = weights + group * _group_bytes(e, kind)
-        prefetched = prefetch_from + group * prefetch_group_bytes
-        inputs = block + group * PACKED_GROUP_BYTES + row_in_block * GROUP
-        notes = block + group * PACKED_GROUP_BYTES + row_in_block * NOTE_BYTES + PACKED_CODE_BYTES
+    with e.loop(0, groups) as index:
+        packed = block + index * PACKED_GROUP_BYTES
+        group = _Group(
+            kind=kind,
+            rows=rows,
+            codes=weights + index * _group_bytes(e, kind),
+            level_table=level_table,
+            inputs=packed + row_in_block * GROUP,
+            notes=packed + row_in_block * NOTE_BYTES + PACKED_CODE_BYTES,
+            run_notes=packed + row_in_block * (RUNS * RUN_NOTE_BYTES) + RUN_NOTES_OFFSET,
+            prefetched=prefetch_from + index * prefetch_group_bytes,
+            prefetch_line_bytes=prefetch_line_bytes,
+        )
         for piece in range(pieces):
-            corrections = notes + (HALF_NOTES_OFFSET + piece * INT32_BYTES) if pieces > 1 else notes
-            starts = [e.load(corrections + r * NOTE_BYTES, I32) if has_offset else 0 for r in range(rows)]
-            sums = {(r, v): Variable(e.constant(starts[r], e.ints)) for r, v in totals}
-            with e.loop(piece * words // pieces, (piece + 1) * words // pieces) as word:
-                word_row = codes + word * word_row_bytes
-                for line in range(word_row_lines):
-                    e.prefetch(prefetched + (word * word_row_lines + line) * prefetch_line_bytes)
-                _add_word(e, kind, sums, word_row, level_table, inputs=inputs + word * word_inputs)
-            if piece == 0:
-                e.prefetch(prefetched + prefetch_line_bytes * (words * word_row_lines))  # the scales
-            scales = _load_scales(e, kind, codes + _code_bytes(e, kind), piece)
+            runs = range(piece * RUNS // pieces, (piece + 1) * RUNS // pieces)
+            sums = _sum_in_shorts(e, group, runs) if _sums_in_shorts(e, kind) else _sum_in_ints(e, group, runs)
+            scales = _load_scales(e, kind, group.codes + _code_bytes(e, kind), piece)
             for (r, v), total in totals.items():
-                scale = scales[v] * e.load(notes + (r * NOTE_BYTES + NOTE_SCALE_OFFSET), F32)
-                whole = e.add_shorts(sums[r, v].value) if _sums_in_shorts(e, kind) else sums[r, v].value
-                total.value = e.multiply_add(whole.cast("sitofp", F32), scale, total.value)
+                scale = scales[v] * e.load(group.notes + (r * NOTE_BYTES + NOTE_SCALE_OFFSET), F32)
+                total.value = e.multiply_add(sums[r, v].value.cast("sitofp", F32), scale, total.value)
+        e.prefetch(group.prefetched + prefetch_line_bytes * stored_lines)  # the scales
     return totals
 
 
-def _add_word(e: Emitter, kind: int, sums: Sums, word_row: Address, level_table: Value, inputs: Address) -> None:
+def _run_words(kind: int) -> int:
+    """For each output."""
+    return RUN_INPUTS // DOT_BYTES // _fours_in_word(kind)
+
+
+def _add_word(e: Emitter, group: _Group, sums: Sums, word: Int) -> None:
     """One word of each output, times each row's inputs."""
-    dot = e.short_dot if _sums_in_shorts(e, kind) else e.dot
-    stored = [e.load(word_row + v * e.vector_bytes, e.ints) for v in range(e.isa.panel_vectors)]
-    for nibble in range(_codes_per_byte(kind)):
-        values = [(vector >> NIBBLE_BITS * nibble).view(e.bytes) for vector in stored]
-        if kind != INT8:
-            values = [e.look_up(level_table, vector & (LEVEL_COUNT - 1)) for vector in values]
+    dot = e.short_dot if _sums_in_shorts(e, group.kind) else e.dot
+    word_row_bytes = DOT_BYTES * e.isa.panel_width
+    lines = word_row_bytes // CACHE_LINE_BYTES
+    for line in range(lines):
+        e.prefetch(group.prefetched + (word * lines + line) * group.prefetch_line_bytes)
+    fours = _fours_in_word(group.kind)
+    inputs = group.inputs + word * (DOT_BYTES * fours)
+    for nibble in range(fours):
+        is_decoded = group.kind in (INT8, DECODED_NIBBLES)
+        word_row = group.codes + (word * fours + nibble if is_decoded else word) * word_row_bytes
+        stored = [e.load(word_row + v * e.vector_bytes, e.ints) for v in range(e.isa.panel_vectors)]
+        values = [one.view(e.bytes) if is_decoded else _look_up(e, group.level_table, one, nibble) for one in stored]
         for (r, v), total in sums.items():
             four_inputs = e.load(inputs + (r * GROUP + DOT_BYTES * nibble), I32)
             total.value = dot(total.value, values[v], four_inputs.spread(e.lanes).view(e.bytes))
+
+
+def _run_note(e: Emitter, group: _Group, r: int, run: Int | int) -> Value:
+    return e.load(group.run_notes + run * RUN_NOTE_BYTES + r * RUNS * RUN_NOTE_BYTES, I32)
+
+
+def _sum_in_ints(e: Emitter, group: _Group, runs: range) -> Sums:
+    def correction(r: int) -> Value:
+        if len(runs) == RUNS:
+            return e.load(group.notes + r * NOTE_BYTES, I32)
+        return reduce(Value.__add__, (_run_note(e, group, r, run) for run in runs))
+
+    cells = product(range(group.rows), range(e.isa.panel_vectors))
+    sums = {(r, v): Variable(correction(r).spread(e.lanes)) for r, v in cells}
+    with e.loop(runs.start * _run_words(group.kind), runs.stop * _run_words(group.kind)) as word:
+        _add_word(e, group, sums, word)
+    return sums
+
+
+def _sum_in_shorts(e: Emitter, group: _Group, runs: range) -> Sums:
+    """With many rows, unrolled loops would hold more values than there are registers."""
+    unrolled = group.rows <= e.isa.tile_rows // 2
+    run_words = _run_words(group.kind)
+    cells = list(product(range(group.rows), range(e.isa.panel_vectors)))
+    sums = {cell: Variable(e.constant(0, e.ints)) for cell in cells}
+    with e.loop(runs.start, runs.stop, unrolled=unrolled) as run:
+        shorts = {(r, v): Variable(_run_note(e, group, r, run).spread(e.lanes)) for r, v in cells}
+        with e.loop(0, run_words, unrolled=unrolled) as word:
+            _add_word(e, group, shorts, run * run_words + word)
+        for cell, total in sums.items():
+            total.value = total.value + e.add_shorts(shorts[cell].value)
+    return sums
 
 
 def _load_scales(e: Emitter, kind: int, scales: Address, piece: int) -> list[Value]:

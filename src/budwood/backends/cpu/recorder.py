@@ -18,6 +18,7 @@ from budwood.backends.operations import (
     Operations,
     Vector,
 )
+from budwood.checkpoints.quantize import GROUP
 
 
 class Recorder(Operations):
@@ -128,6 +129,8 @@ class Recorder(Operations):
             kernel = "linear"
             out = plan.buffer(kernel, x.rows, *linear.outputs)
             band_items = -(-(int(columns[-2]) + linear.outputs[-1]) // plan.isa.panel_width)
+        activation_bytes = plan.max_rows * constants.ACTIVATION_ROW_BYTES
+        plan.need_scratch(activation_bytes + x.groups * plan.isa.panel_width * (GROUP + constants.HALF_BYTES))
         arguments = Record(
             records.LinearArguments,
             rows=x.rows,
@@ -140,6 +143,7 @@ class Recorder(Operations):
             groups=x.groups,
             part_columns=columns,
             band_items=band_items,
+            room_offset_bytes=activation_bytes,
             out=out.values,
             out_row_bytes=out.row_bytes,
             out_groups=out.groups,

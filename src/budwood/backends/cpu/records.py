@@ -235,6 +235,7 @@ class LinearArguments:
     groups: int  # of inputs
     part_columns: Address  # int64 [parts + 1]: where each part starts, and where the last ends
     band_items: int
+    room_offset_bytes: int  # in the scratch, of room for one panel
     out: Address  # [rows, the parts side by side, each padded to whole groups], or one part wide if activated
     out_row_bytes: int
     out_packed: Address

@@ -14,14 +14,16 @@ from budwood.backends.cpu.constants import (
     FLOAT16,
     FLOAT32,
     FLOAT_BYTES,
-    HALF_NOTES_OFFSET,
-    INT32_BYTES,
     LOWEST_SCORE,
     NOTE_BYTES,
     NOTE_SCALE_OFFSET,
     PACKED_CODE_BYTES,
     PACKED_GROUP_BYTES,
     PACKED_ROWS,
+    RUN_INPUTS,
+    RUN_NOTE_BYTES,
+    RUN_NOTES_OFFSET,
+    RUNS,
     value_bytes,
 )
 from budwood.backends.cpu.emitter import (
@@ -48,8 +50,10 @@ GELU_CUBIC = 0.044715  # from the definition of GELU's tanh form
 ERFC_SCALE = 0.3275911  # with ERFC_TERMS: Abramowitz and Stegun, 7.1.26
 ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 LARGEST_CODE = 127.0
-# Of the sizes of the codes that meet in one short, less what rounding may add to them
-LARGEST_SHORT_SUM = (2**15 - 1) // LARGEST_COARSE_LEVEL - GROUP // 4 - 1
+# For sums in shorts: the most that the sizes of codes may add up to, less what rounding may add to them
+LARGEST_SHORT = 2**15 - 1
+LARGEST_RUN_SUM = LARGEST_SHORT // LARGEST_COARSE_LEVEL - RUN_INPUTS // 4 - 1  # the half of a run that meets in a short
+LARGEST_PAIR_SUM = LARGEST_SHORT // (2 * LARGEST_COARSE_LEVEL) - 2  # two neighbours, whose weights have the offset
 LEAST_DIVISOR = 1e-30  # for a group of zeros
 LARGEST_STORED = {FLOAT32: 1e30, FLOAT16: 65504.0}  # in a page
 WEIGHT_OFFSET = offset_of(Summary, "weight")  # its peak comes first
@@ -177,9 +181,8 @@ def pack_groups(
         values = [e.load(x + ((group - first_group) * GROUP + start) * FLOAT_BYTES) for start in starts]
         sizes = [value.view(e.ints) & ALL_BUT_SIGN for value in values]  # compared as integers, so that NaN wins
         largest = reduce(Value.at_least, sizes).reduce(Value.at_least).view(F32)
-        if e.isa.sums_nibbles_in_shorts:  # as if it were larger, so that the codes of each short stay within their sum
-            short_sums = _sum_for_each_short([size.view(e.floats) for size in sizes])
-            bound = short_sums.reduce(Value.at_least) * (LARGEST_CODE / LARGEST_SHORT_SUM)
+        if e.isa.sums_nibbles_in_shorts:
+            bound = _bound_for_shorts([size.view(e.floats) for size in sizes])
             largest = bound.at_least(largest).where(for_nibbles > 0, otherwise=largest)
         factor = largest.like(LARGEST_CODE) / largest.at_least(LEAST_DIVISOR)
         rounder = e.constant(ROUNDER, e.floats)
@@ -188,34 +191,47 @@ def pack_groups(
         for start, vector in zip(starts, codes, strict=True):
             e.store(block + row % PACKED_ROWS * GROUP + start, vector.cast("trunc", I8))
         note = block + row % PACKED_ROWS * NOTE_BYTES + PACKED_CODE_BYTES
-        first = _correction(e, codes[: len(codes) // 2])
-        second = _correction(e, codes[len(codes) // 2 :])
-        e.store(note, first + second)
+        code_sum = reduce(Value.__add__, codes).reduce(Value.__add__)
+        e.store(note, code_sum * -e.isa.weight_offset)
         e.store(note + NOTE_SCALE_OFFSET, largest * (1 / LARGEST_CODE))
-        e.store(note + HALF_NOTES_OFFSET, first)
-        e.store(note + (HALF_NOTES_OFFSET + INT32_BYTES), second)
+        run_notes = block + row % PACKED_ROWS * (RUNS * RUN_NOTE_BYTES) + RUN_NOTES_OFFSET
+        for run, run_codes in enumerate(_sum_each_run(codes)):
+            if e.isa.sums_nibbles_in_shorts:
+                correction = (_sum_for_each_short(run_codes) * -e.isa.nibble_offset).cast("trunc", I16)
+            else:
+                correction = run_codes.reduce(Value.__add__) * -e.isa.nibble_offset
+            e.store(run_notes + run * RUN_NOTE_BYTES, correction)
 
 
-def _sum_for_each_short(vectors: Sequence[Value]) -> Value:
+def _sum_each_run(vectors: Sequence[Value]) -> list[Value]:
+    """A group's vectors, added up into one for each run."""
+    each = len(vectors) // RUNS
+    return [reduce(Value.__add__, vectors[start : start + each]) for start in range(0, len(vectors), each)]
+
+
+def _sum_for_each_short(vector: Value) -> Value:
     """Two sums: of the first two of every four inputs, and of the other two."""
-    total = reduce(Value.__add__, vectors)
-    fours = reduce(Value.__add__, (total.shuffle(range(start, start + 4)) for start in range(0, total.type.count, 4)))
+    fours = reduce(Value.__add__, (vector.shuffle(range(start, start + 4)) for start in range(0, vector.type.count, 4)))
     return fours.shuffle([0, 2]) + fours.shuffle([1, 3])
 
 
-def _correction(e: Emitter, codes: Sequence[Value]) -> Value:
-    """What cancels the weights' offset in their products with these codes."""
-    if e.isa.sums_nibbles_in_shorts:
-        return (_sum_for_each_short(codes) * -e.isa.nibble_offset).cast("trunc", I16)
-    return reduce(Value.__add__, codes).reduce(Value.__add__) * -e.isa.weight_offset
+def _bound_for_shorts(sizes: Sequence[Value]) -> Value:
+    """If this size got the largest code, no product of a pair could saturate, and no sum of a run could overflow."""
+    neighbours = [lane ^ 1 for lane in range(sizes[0].type.count)]
+    pair_sums = reduce(Value.at_least, (size + size.shuffle(neighbours) for size in sizes)).reduce(Value.at_least)
+    run_sums = reduce(Value.at_least, map(_sum_for_each_short, _sum_each_run(sizes))).reduce(Value.at_least)
+    return (pair_sums * (LARGEST_CODE / LARGEST_PAIR_SUM)).at_least(run_sums * (LARGEST_CODE / LARGEST_RUN_SUM))
 
 
 def copy_packed(e: Emitter, source: Address, source_row: Int, target: Address, target_row: Int, groups: Int) -> None:
     with e.loop(0, groups) as group:
         source_block = source + (source_row // PACKED_ROWS * groups + group) * PACKED_GROUP_BYTES
         target_block = target + (target_row // PACKED_ROWS * groups + group) * PACKED_GROUP_BYTES
-        notes = PACKED_CODE_BYTES
-        for start, row_bytes in ((0, GROUP), (notes, NOTE_BYTES), (notes + HALF_NOTES_OFFSET, NOTE_BYTES)):
+        for start, row_bytes in (
+            (0, GROUP),
+            (PACKED_CODE_BYTES, NOTE_BYTES),
+            (RUN_NOTES_OFFSET, RUNS * RUN_NOTE_BYTES),
+        ):
             piece = e.load(source_block + source_row % PACKED_ROWS * row_bytes + start, ir.VectorType(I8, row_bytes))
             e.store(target_block + target_row % PACKED_ROWS * row_bytes + start, piece)
 
