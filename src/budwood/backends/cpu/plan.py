@@ -96,7 +96,7 @@ class Plan:
         # What a run needs
         self.page_bytes: dict[PageKind, int] = {}
         self.window_tokens = 0
-        self.scratch_bytes = max_rows * constants.ACTIVATION_ROW_BYTES  # for each thread
+        self.scratch_bytes = 0  # for each thread. Each step asks for what it needs.
         self._spare: dict[tuple[str, tuple[int, ...], int], list[_Memory]] = defaultdict(list)
 
     def buffer(self, role: str, rows: Rows, *part_widths: int) -> Buffer:

@@ -97,6 +97,7 @@ class Recorder(Operations):
             width=x.width,
             activation=constants.ACTIVATIONS.index(activation),
         )
+        self._plan.need_scratch(self._plan.isa.lanes * constants.FLOAT_BYTES)  # for a single gate
         self._plan.add_row_step("apply_gate", out.packer, x.rows)
         return out
 
