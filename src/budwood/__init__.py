@@ -8,14 +8,21 @@ from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, U
 if TYPE_CHECKING:
     from budwood.api import Completion, Model, Piece, Result, Stream, Verdict
     from budwood.endpoints.handler import EndpointHandler
+    from budwood.evaluation.evaluate import evaluate
+    from budwood.evaluation.results import Evaluation
     from budwood.loading.load import load
 
 __version__ = "0.1.0"
 __all__ = [
-    "BudwoodError", "Completion", "EndpointHandler", "EngineError", "LoadError", "Model", "Piece", "RequestError",
-    "Result", "Stream", "UnknownAdapterError", "UnsafeError", "Verdict", "load",
+    "BudwoodError", "Completion", "EndpointHandler", "EngineError", "Evaluation", "LoadError", "Model", "Piece",
+    "RequestError", "Result", "Stream", "UnknownAdapterError", "UnsafeError", "Verdict", "evaluate", "load",
 ]  # fmt: skip
-_OUTSIDE_THE_FACADE = {"load": "budwood.loading.load", "EndpointHandler": "budwood.endpoints.handler"}
+_OUTSIDE_THE_FACADE = {
+    "load": "budwood.loading.load",
+    "evaluate": "budwood.evaluation.evaluate",
+    "Evaluation": "budwood.evaluation.results",
+    "EndpointHandler": "budwood.endpoints.handler",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from budwood.cli.rows import read_rows
 from support.commands import assert_refused, budwood
 from support.real import PIRATE, TRIAGE, chat
 
 from budwood import Model
 from budwood.cli.main import app
-from budwood.cli.rows import read_rows
 from budwood.errors import BudwoodError
 
 CLEAN = 'id,prompt,adapter\n1,"é, two\nlines",one\n2,b,\n'

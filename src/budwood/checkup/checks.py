@@ -1,32 +1,37 @@
 """The checks, each of which adds to a report."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from statistics import mean
 
 from budwood.api import Finetune, Input, Model, Result
 from budwood.checkpoints.tensors import Tensors
-from budwood.checkup.examples import Example, divergence, score_examples
-from budwood.checkup.report import Effect, Losses, Memory, Quantisation, Report, ShownPrompt, Stopping, Token
-from budwood.errors import LoadError, RequestError
+from budwood.checkup.examples import EncodedExample, Examples, divergence, score_examples
+from budwood.checkup.quantisations import AS_GOOD, Opener, compare_quantisations
+from budwood.checkup.report import Effect, Losses, Memory, Report, ShownPrompt, Stopping, Token
+from budwood.data.reader import Reader
+from budwood.errors import RequestError
+from budwood.evaluation.candidates import base_prompted_like
 from budwood.recipes.recipe import PromptRules, Recipe, built_in_names, find_recipe, read_recipe
+
+log = logging.getLogger("budwood")
 
 PROBES = ("Name one primary colour.", "Say hello in French.", "What is two plus three?")
 PROBE_TOKENS = 256
 COMPARED_TOKENS = 64  # of each answer, with the base's predictions
-TIMED_TOKENS = 48
 DEAD_KL = 1e-5
 EXACT_UP_TO_BYTES = 4e9  # so small a model is measured unquantised, where rounding cannot pass for an effect
 BETTER_FORMAT = 0.8  # of the loss
-AS_GOOD = 0.03  # nats of loss
-
-Opener = Callable[[str | None], Model]  # loads the model in a quantisation
 
 
-def check(open_model: Opener, examples: Sequence[Example] = (), prompt: str | None = None) -> Report:
+def check(open_model: Opener, data: Reader | None = None, prompt: str | None = None) -> Report:
     with open_model(None) as model:
         is_adapter = model.adapters.main.source.is_adapter
+        examples = Examples(data, model.adapters.main) if data else None
+        if examples:
+            log.info("%s", examples.description)
         answers = _answer_probes(model, examples, prompt)
         report = _describe(model, answers)
         _check_stopping(model, answers, report)
@@ -40,7 +45,7 @@ def check(open_model: Opener, examples: Sequence[Example] = (), prompt: str | No
         with open_model("none") as exact:
             _check_effect(exact, answers, report)
     if examples:
-        _compare_quantisations(open_model, examples, report)
+        compare_quantisations(open_model, examples, report)
     return report
 
 
@@ -53,13 +58,15 @@ def _probe_tokens(model: Model) -> int:
     return min(PROBE_TOKENS, model.context // 2)
 
 
-def _answer_probes(model: Model, examples: Sequence[Example], prompt: str | None) -> list[Result]:
+def _answer_probes(model: Model, examples: Examples | None, prompt: str | None) -> list[Result]:
     main = model.adapters.main
-    questions = [example for example in examples if example.answer is not None][: len(PROBES)]
-    inputs = [example.as_input(main) for example in questions] or [_probe(main, text) for text in PROBES]
+    questions = examples.questions()[: len(PROBES)] if examples else []
+    asked = [(one.input, one.options) for one in questions] or [(_probe(main, text), {}) for text in PROBES]
     if prompt:
-        inputs.insert(0, _probe(main, prompt))
-    return model.generate_many(inputs, max_new_tokens=_probe_tokens(model), do_sample=False, num_return_sequences=1)
+        asked.insert(0, (_probe(main, prompt), {}))
+    greedy = {"max_new_tokens": _probe_tokens(model), "do_sample": False, "num_return_sequences": 1}
+    streams = [model.stream(given, **greedy, **options) for given, options in asked]
+    return [stream.result() for stream in streams]
 
 
 def _describe(model: Model, answers: list[Result]) -> Report:
@@ -119,20 +126,22 @@ def _check_effect(model: Model, answers: list[Result], report: Report) -> None:
         report.faults.append("The adapter is dead: it predicts what its base does. Was it saved before training?")
 
 
-def _check_loss(model: Model, examples: Sequence[Example], report: Report) -> None:
+def _check_loss(model: Model, examples: Examples, report: Report) -> None:
     main = model.adapters.main
-    own = score_examples(model, main, examples)
+    encoded = examples.encode(model, main)
+    own = score_examples(model, main, encoded)
     base_loss = None
     if main.source.is_adapter:
-        base_loss = score_examples(model, replace(model.base.finetune, recipe=main.recipe), examples).loss
+        base = base_prompted_like(model, main)
+        base_loss = score_examples(model, base, examples.encode(model, base)).loss
         if own.loss >= base_loss:
             report.faults.append("The adapter does no better than its base on this data. Check the prompt format.")
-    others = _losses_in_other_formats(model, examples)
+    others = _losses_in_other_formats(model, examples, encoded)
     if others:
         best = min(others, key=others.__getitem__)
         if others[best] < BETTER_FORMAT * own.loss - AS_GOOD:
             report.faults.append(f"The prompt format looks wrong: with {best}, the loss falls to {others[best]:.3f}.")
-    report.data = Losses(len(examples), own.loss, own.end_probability, base_loss, others)
+    report.data = Losses(len(encoded), own.loss, own.end_probability, base_loss, others)
 
 
 def _other_formats() -> Iterator[tuple[str, Recipe]]:
@@ -144,45 +153,15 @@ def _other_formats() -> Iterator[tuple[str, Recipe]]:
             yield f"--recipe {name}", recipe
 
 
-def _losses_in_other_formats(model: Model, examples: Sequence[Example]) -> dict[str, float]:
+def _losses_in_other_formats(model: Model, examples: Examples, own: list[EncodedExample]) -> dict[str, float]:
     main = model.adapters.main
     losses = {}
-    tried = [examples[0].encode(model, main)]
+    tried = [own]
     for name, recipe in _other_formats():
         other = replace(main, recipe=recipe)
         with suppress(RequestError):  # the examples do not fit this format
-            encoded = examples[0].encode(model, other)
+            encoded = examples.encode(model, other)
             if encoded not in tried:
                 tried.append(encoded)
-                losses[name] = score_examples(model, other, examples).loss
+                losses[name] = score_examples(model, other, encoded).loss
     return losses
-
-
-def _compare_quantisations(open_model: Opener, examples: Sequence[Example], report: Report) -> None:
-    """KL is from the first, and finest, that fits in memory."""
-    sizes = report.memory.weights
-    rows = {}
-    reference = None
-    for kind in sizes:
-        try:
-            model = open_model(kind)
-        except LoadError as error:
-            report.warnings.append(f"{kind} was not measured: {error}")
-            continue
-        with model:
-            scored = score_examples(model, model.adapters.main, examples)
-            if reference is None:
-                reference = scored.logprobs
-            rows[kind] = Quantisation(scored.loss, divergence(reference, scored.logprobs), _tokens_per_second(model))
-    best_loss = min(row.loss for row in rows.values())
-    good = [kind for kind, row in rows.items() if row.loss <= best_loss + AS_GOOD]
-    report.quantisations = rows
-    report.recommended = min(good, key=lambda kind: (sizes[kind], rows[kind].loss))
-
-
-def _tokens_per_second(model: Model) -> float:
-    bare = model.adapters.main.bare()
-    result = model.generate(
-        PROBES[0], adapter=bare, max_new_tokens=TIMED_TOKENS, ignore_eos=True, temperature=1, seed=0
-    )
-    return (len(result.token_ids) - 1) / (result.seconds - result.first_token_seconds)

@@ -1,17 +1,19 @@
 """Training examples, and a fine-tune's loss on them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from budwood.api import Finetune, Input, Model
+from budwood.api import Finetune, Model
+from budwood.data.examples import Example
+from budwood.data.reader import Reader
 from budwood.engine.sampling import log_softmax
-from budwood.errors import RequestError
+from budwood.errors import BudwoodError, RequestError
+from budwood.evaluation.references import encode_reference
 
-ANSWER_COLUMNS = ("output", "completion", "response", "answer", "target")
-INPUT_COLUMNS = ("inputs", "messages", "prompt", "instruction", "question", "input", "text")
+MAX_EXAMPLES = 32
 KEPT_ROWS = 512  # of log-probabilities, to compare two models by
 LOWEST_LOGPROB = -80  # far lower ones underflow as float32 probabilities
 
@@ -21,74 +23,81 @@ class EncodedExample(NamedTuple):
     prompt_tokens: int  # the rest are scored
 
 
-@dataclass(frozen=True)
-class Example:
-    columns: Mapping[str, Any]  # by their names in lower case
-    answer: str | None  # None where the whole text is scored
+class Examples:
+    """A file's first rows. What each gives as a prompt depends on the fine-tune's recipe."""
+
+    def __init__(self, reader: Reader, main: Finetune) -> None:
+        self._reader = reader
+        self.description = reader.survey(main, MAX_EXAMPLES).describe(reader.name)
+        try:
+            examples = [reader.example(row, main) for row in islice(reader.rows(), MAX_EXAMPLES)]
+        except RequestError as error:
+            raise BudwoodError(f"In {reader.name}: {error}") from error
+        self._usable = [example for example in examples if example.reference or example.whole_text is not None]
+        if not self._usable:
+            raise BudwoodError(f"{reader.name} has no answers to score. Name their column with --column output=NAME.")
+
+    def questions(self) -> list[Example]:
+        return [example for example in self._usable if example.reference]
+
+    def encode(self, model: Model, finetune: Finetune) -> list[EncodedExample]:
+        return [_encode(model, finetune, self._reader.example(one.row, finetune)) for one in self._usable]
+
+
+def _encode(model: Model, finetune: Finetune, example: Example) -> EncodedExample:
+    """Without the answer's end token, whose probability is reported by itself."""
+    if example.whole_text is not None:
+        token_ids = finetune.language.literal.encode_prompt(example.whole_text)
+        return EncodedExample(token_ids[: model.context], prompt_tokens=1)
+    if not example.reference:
+        raise RequestError(f"{example.row.place} has no answer in this prompt format.")
+    request = model.prepare(example.input, adapter=finetune, max_new_tokens=1, **example.options)
+    answer_ids = encode_reference(model, request, example.reference, example.options)
+    if answer_ids and answer_ids[-1] in finetune.end_ids:
+        answer_ids.pop()
+    token_ids = request.prompt.token_ids + answer_ids
+    return EncodedExample(token_ids[: model.context], prompt_tokens=len(request.prompt.token_ids))
+
+
+class Choices(NamedTuple):
+    """What a model would write at each position of an answer, and after it."""
+
+    likeliest: np.ndarray  # token ids
+    leads: np.ndarray  # of those over the second likeliest, in nats
 
     @classmethod
-    def of(cls, columns: Mapping[str, Any]) -> "Example":
-        messages = columns.get("messages")
-        if isinstance(messages, list) and len(messages) > 1 and isinstance(messages[-1], Mapping):
-            *conversation, reply = messages
-            return cls({"messages": conversation}, str(reply.get("content") or ""))
-        answers = _filled(columns, ANSWER_COLUMNS)
-        if answers:
-            return cls(columns, str(answers[0]))
-        if not isinstance(columns.get("text"), str):
-            raise RequestError(
-                f"An example needs messages, a text, or an input and one of {', '.join(ANSWER_COLUMNS)}."
-            )
-        return cls(columns, answer=None)
-
-    def as_input(self, finetune: Finetune) -> Input:
-        fields = {name: self.columns[name.lower()] for name in finetune.recipe.fields if name.lower() in self.columns}
-        if fields:
-            return fields
-        parts = _filled(self.columns, INPUT_COLUMNS)
-        if not parts:
-            raise RequestError(f"An example needs the recipe's fields, or one of {', '.join(INPUT_COLUMNS)}.")
-        if not isinstance(parts[0], str):
-            return parts[0]
-        return finetune.as_input("\n\n".join(map(str, parts)), before=[])
-
-    def encode(self, model: Model, finetune: Finetune) -> EncodedExample:
-        if self.answer is None:
-            token_ids = finetune.language.literal.encode_prompt(self.columns["text"])
-            return EncodedExample(token_ids[: model.context], prompt_tokens=1)
-        prompt = model.prepare(self.as_input(finetune), adapter=finetune, max_new_tokens=1).prompt
-        alone = finetune.codec.encode(prompt.text)
-        joined = finetune.codec.encode(prompt.text + self.answer)
-        splits_cleanly = joined[: len(alone)] == alone  # no token spans the prompt's end and the answer's start
-        answer_ids = joined[len(alone) :] if splits_cleanly else finetune.codec.encode(self.answer)
-        token_ids = prompt.token_ids + answer_ids
-        return EncodedExample(token_ids[: model.context], prompt_tokens=len(prompt.token_ids))
-
-
-def _filled(columns: Mapping[str, Any], names: Sequence[str]) -> list[Any]:
-    return [columns[name] for name in names if columns.get(name) not in (None, "")]
+    def of(cls, rows: np.ndarray) -> "Choices":
+        second, first = np.partition(rows, -2, axis=1)[:, -2:].T
+        return cls(rows.argmax(axis=1), first - second)
 
 
 class ExampleScores(NamedTuple):
     loss: float  # mean, over the answers' tokens
     logprobs: np.ndarray  # [the first KEPT_ROWS of those, vocabulary]
     end_probability: float  # mean, of an end token right after an answer
+    choices: list[Choices]  # for each example
 
 
-def score_examples(model: Model, finetune: Finetune, examples: Sequence[Example]) -> ExampleScores:
+def answer_logits(model: Model, finetune: Finetune, example: EncodedExample) -> np.ndarray:
+    """A row for each token of the answer, and one for what follows it."""
+    return model.logits(example.token_ids, finetune)[example.prompt_tokens - 1 :]
+
+
+def score_examples(model: Model, finetune: Finetune, examples: Sequence[EncodedExample]) -> ExampleScores:
     losses = []
     end_probabilities = []
+    choices = []
     kept: list[np.ndarray] = []
     for example in examples:
-        token_ids, prompt_tokens = example.encode(model, finetune)
-        # A row for each token of the answer, and one for what follows it
-        rows = [log_softmax(row) for row in model.logits(token_ids, finetune)[prompt_tokens - 1 :]]
-        losses += [-row[token] for row, token in zip(rows, token_ids[prompt_tokens:], strict=False)]
+        logits = answer_logits(model, finetune, example)
+        rows = [log_softmax(row) for row in logits]
+        losses += [-row[token] for row, token in zip(rows, example.token_ids[example.prompt_tokens :], strict=False)]
         end_probabilities.append(np.exp(rows[-1][list(finetune.end_ids)]).sum())
+        choices.append(Choices.of(logits))
         kept += rows[: KEPT_ROWS - len(kept)]
     if not losses:
         raise RequestError("The examples have no answers to score.")
-    return ExampleScores(float(np.mean(losses)), np.array(kept), float(np.mean(end_probabilities)))
+    return ExampleScores(float(np.mean(losses)), np.array(kept), float(np.mean(end_probabilities)), choices)
 
 
 def divergence(reference: np.ndarray, other: np.ndarray) -> float:

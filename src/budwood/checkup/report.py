@@ -51,6 +51,8 @@ class Losses:
 class Quantisation:
     loss: float
     kl: float
+    changed_answers: int  # from those of the finest format
+    compared_answers: int
     tokens_per_second: float
 
 

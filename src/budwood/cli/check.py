@@ -2,42 +2,44 @@
 
 import json
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from budwood.cli.options import LOADING, ModelName, open_model, with_options
-from budwood.cli.rows import read_rows
+from budwood.cli.options import LOADING, ModelName, open_model, read_pairs, with_options
+from budwood.cli.reading import FORMATS, Columns, System
 from budwood.errors import BudwoodError
 
 if TYPE_CHECKING:
     from budwood.api import Model
-    from budwood.checkup.examples import Example
     from budwood.checkup.report import Report
-
-MAX_EXAMPLES = 32
 
 
 @with_options(loading=LOADING)
 def check(
     model: ModelName,
-    data: Annotated[Path | None, typer.Option(metavar="FILE", help="Training examples, as JSON Lines or CSV.")] = None,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help=f"Examples: {FORMATS}")] = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Show the prompt that this becomes.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    column: Columns = None,
+    system: System = None,
     *,
     loading: dict[str, Any],
 ) -> None:
     """Is this fine-tune whole, live, and prompted as it was trained? Exits with 1 on a fault."""
     from budwood.checkup import checks
+    from budwood.data.reader import Reader
 
     def open_as(quantize: str | None) -> "Model":
         options = loading | {"safety": "none", "speculate": False}  # guesses would flatter a text that loops
         return open_model(model, options | {"quantize": quantize} if quantize else options)
 
     try:
-        report = checks.check(open_as, _read_examples(data) if data else (), prompt)
+        if not data and (column or system is not None):
+            raise BudwoodError("--column and --system say how to read --data, which is not given.")
+        reader = Reader(data, columns=read_pairs("--column", column), system=system) if data else None
+        report = checks.check(open_as, reader, prompt)
     except BudwoodError as error:
         if not as_json:
             raise
@@ -45,16 +47,6 @@ def check(
         raise typer.Exit(1) from error
     print(json.dumps(report.as_json(), indent=2) if as_json else "\n".join(_lines(report)))
     raise typer.Exit(1 if report.faults else 0)
-
-
-def _read_examples(path: Path) -> "list[Example]":
-    from budwood.checkup.examples import Example
-
-    if not (rows := list(islice(read_rows(path), MAX_EXAMPLES))):
-        raise BudwoodError(f"{path} has no rows.")
-    if broken := next((row for row in rows if row.error), None):
-        raise BudwoodError(f"In {path}: {broken.error}")
-    return [Example.of(row.columns) for row in rows]
 
 
 def _lines(report: "Report") -> Iterator[str]:
@@ -94,7 +86,11 @@ def _loss_lines(report: "Report") -> Iterator[str]:
     for name, loss in data.other_formats.items():
         yield f"          {loss:.3f} with {name}"
     yield f"Ending    an end token has the probability {data.end_probability:.2f} after an answer"
-    yield f"\n{'':10}{'loss':>8}{'KL':>9}{'tokens/s':>10}"
+    yield f"\n{'':10}{'loss':>8}{'KL':>9}{'answers changed':>17}{'tokens/s':>10}"
     for kind, row in report.quantisations.items():
         advice = "  <- choose this" if kind == report.recommended else ""
-        yield f"{kind:10}{row.loss:8.3f}{row.kl:9.4f}{row.tokens_per_second:10.1f}{advice}"
+        changed = f"{row.changed_answers} of {row.compared_answers}"
+        yield f"{kind:10}{row.loss:8.3f}{row.kl:9.4f}{changed:>17}{row.tokens_per_second:10.1f}{advice}"
+    yield "To be sure, compare them on held-out rows with: budwood eval MODEL DATA --quantize " + ",".join(
+        report.quantisations
+    )

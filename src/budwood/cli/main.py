@@ -9,6 +9,7 @@ import typer
 from budwood.cli.batch import batch
 from budwood.cli.cache import cache
 from budwood.cli.check import check
+from budwood.cli.eval import evaluate
 from budwood.cli.init import init
 from budwood.cli.play import play
 from budwood.cli.run import run
@@ -23,8 +24,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, serve, batch, check, play, init, cache):
-    app.command()(command)
+for command in (run, serve, batch, evaluate, check, play, init, cache):
+    app.command("eval" if command is evaluate else None)(command)
 
 
 def main() -> None:

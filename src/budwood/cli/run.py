@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from budwood.cli.options import GENERATION, LOADING, ModelName, open_model, read_generation, read_pairs, with_options
+from budwood.cli.reading import Raw
 from budwood.errors import BudwoodError, RequestError
 from budwood.text.files import read_stream, read_text
 
@@ -27,7 +28,7 @@ def run(
     prompt_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Read the prompt from this file.")] = None,
     field: Annotated[list[str] | None, typer.Option(metavar="NAME=TEXT", help="A recipe's field. Repeatable.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template and the recipe's format.")] = False,
+    raw: Raw = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")] = False,
     *,
     loading: dict[str, Any],

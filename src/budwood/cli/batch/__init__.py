@@ -1,4 +1,4 @@
-"""`budwood batch`. The command joins the rows' runner, their ids, the output file and the check before a resume."""
+"""`budwood batch`. The command joins the rows' format and runner, their ids, the output file and the resume's check."""
 
 from budwood.cli.batch.command import batch
 

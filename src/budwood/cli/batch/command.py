@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from budwood.cli.batch.lines import JsonLines, Storage, failure_of
 from budwood.cli.batch.output import Output, open_output
 from budwood.cli.options import (
     ADAPTERS,
@@ -19,44 +20,51 @@ from budwood.cli.options import (
     open_model,
     read_generation,
     read_loading,
+    read_pairs,
     with_options,
 )
-from budwood.cli.rows import read_rows
+from budwood.cli.reading import FORMATS, Columns, Raw, System
 from budwood.errors import BudwoodError
 
 if TYPE_CHECKING:
     from budwood.api import Model
+    from budwood.cli.batch.ids import RowIds
+    from budwood.cli.batch.runner import RowFormat
+    from budwood.data.reader import Reader
 
 log = logging.getLogger("budwood")
 
 CAUSES_IN_LOG = 5
+OPENAI_KEYS = {"custom_id", "body"}  # of a line in one of its Batch files
 
 
 @with_options(loading=LOADING | ADAPTERS, generation=GENERATION)
 def batch(
     model: ModelName,
-    source: Annotated[Path, typer.Argument(metavar="IN", help="JSON Lines or CSV.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="JSON Lines.")],
-    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template and the recipe's format.")] = False,
+    source: Annotated[Path, typer.Argument(metavar="IN", help=FORMATS)],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="JSON Lines, or CSV if it is named .csv.")],
+    raw: Raw = False,
+    column: Columns = None,
+    system: System = None,
     *,
     loading: dict[str, Any],
     generation: dict[str, Any],
 ) -> None:
     """Run every row of IN, and write OUT in the same order. The same command resumes, and retries failed rows."""
+    from budwood.cli.batch.ids import RowIds  # these import the engine
+    from budwood.data.reader import Reader
+
     options = read_generation(generation) | {"raw": raw}
-    if source.exists() and not source.is_file():
-        raise BudwoodError(f"{source} must be a regular file, since it is read more than once.")
-    row_count = sum(1 for _ in read_rows(source))
-    if not row_count:
-        raise BudwoodError(f"{source} has no rows.")
+    reader = Reader(source, columns=read_pairs("--column", column), system=system, raw=raw)
     load_options, _ = read_loading(loading)
-
-    from budwood.cli.batch.runner import check_columns  # it imports the engine
-
     with open_model(model, loading) as loaded:
-        check_columns(loaded, source)
-        with open_output(target, source) as output:
-            failures = _complete(output, source, row_count, loaded, options, checkers=load_options.get("safety", ()))
+        row_format = _row_format(loaded, reader, options)
+        row_count = row_format.row_count
+        storage = _storage(target, row_format)
+        log.info("%s", row_format.description)
+        ids = RowIds(loaded, options, load_options.get("safety", ()), reader)
+        with open_output(target, source, storage) as output:
+            failures = _complete(output, reader, row_format, loaded, ids)
 
     failures.log_causes()
     if failures.count == row_count:
@@ -65,6 +73,23 @@ def batch(
         log.warning("Rows in %s: %d, of which %d failed. The same command retries.", target, row_count, failures.count)
     else:
         log.info("Rows in %s: %d.", target, row_count)
+
+
+def _row_format(model: "Model", reader: "Reader", options: dict[str, Any]) -> "RowFormat":
+    first = next((row for row in reader.rows() if not row.error), None)
+    if first and first.values.keys() >= OPENAI_KEYS:
+        from budwood.cli.batch.openai_rows import OpenAiRows  # it imports the server
+
+        return OpenAiRows(model, reader, options)
+    from budwood.cli.batch.data_rows import DataRows
+
+    return DataRows(model, reader, options)
+
+
+def _storage(target: Path, row_format: "RowFormat") -> Storage:
+    from budwood.cli.batch.spreadsheet import Spreadsheet
+
+    return Spreadsheet(row_format.output_columns()) if target.suffix.lower() == ".csv" else JsonLines()
 
 
 class Failures:
@@ -88,36 +113,40 @@ class Failures:
             log.warning("%d failed like this: %s", count, self._examples[cause])
 
 
-def _complete(
-    output: Output, source: Path, row_count: int, model: "Model", options: dict[str, Any], checkers: list[str]
-) -> Failures:
+def _complete(output: Output, reader: "Reader", row_format: "RowFormat", model: "Model", ids: "RowIds") -> Failures:
     """Retries the rows that failed, and then runs those that have no line yet."""
     from tqdm import tqdm
 
-    from budwood.cli.batch.ids import RowIds
     from budwood.cli.batch.resume import read_earlier_work
     from budwood.cli.batch.runner import RowRunner
 
-    ids = RowIds(model, options, checkers)
-    runner = RowRunner(model, options, ids)
-    earlier = read_earlier_work(output, source, ids)
+    runner = RowRunner(model, row_format, ids)
+    earlier = read_earlier_work(output, reader, row_format, ids)
+    if earlier.misread:
+        log.warning(
+            "%d finished lines, from line %d on, are from a budwood that showed the model the reference answer or left"
+            " a column out of the prompt. They are kept. To run them again, name a new file.",
+            len(earlier.misread),
+            earlier.misread[0],
+        )
     output.keep_through(earlier.last_line)
     failures = Failures()
-    progress = tqdm(total=row_count, initial=earlier.line_count - len(earlier.failed), unit="row", disable=None)
+    finished_count = earlier.line_count - len(earlier.failed)
+    progress = tqdm(total=row_format.row_count, initial=finished_count, unit="row", disable=None)
 
     def counted(lines: Iterator[tuple[int, dict[str, Any]]]) -> Iterator[tuple[int, dict[str, Any]]]:
         for index, line in lines:
-            if "error" in line:
-                failures.add(line["error"])
+            if (error := failure_of(line)) is not None:
+                failures.add(error)
             progress.update()
             yield index, line
 
     with progress:
         if earlier.failed or earlier.recovered:
-            failed_rows = ((index, row) for index, row in enumerate(read_rows(source)) if index in earlier.failed)
+            failed_rows = ((index, row) for index, row in enumerate(reader.rows()) if index in earlier.failed)
             output.replace(counted(runner.run(failed_rows)), earlier.recovered)
         output.discard_journal()
-        new_rows = islice(enumerate(read_rows(source)), earlier.line_count, None)
+        new_rows = islice(enumerate(reader.rows()), earlier.line_count, None)
         for _, line in counted(runner.run(new_rows)):
             output.append(line)
     return failures

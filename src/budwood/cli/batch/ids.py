@@ -13,7 +13,9 @@ from typing import Any
 from budwood.api import Finetune, Model
 from budwood.checkpoints.files import OpenFile, find_files
 from budwood.checkpoints.locate import Source
-from budwood.cli.rows import Row
+from budwood.cli.batch.lines import FORMAT_VERSION
+from budwood.data.reader import Reader
+from budwood.data.rows import Row
 from budwood.errors import LoadError
 
 ID_LENGTH = 16  # hexadecimal digits
@@ -30,8 +32,10 @@ TOKENIZER_FILES = (
 
 
 class RowIds:
-    def __init__(self, model: Model, options: Mapping[str, Any], checkers: Sequence[str]) -> None:
+    def __init__(self, model: Model, options: Mapping[str, Any], checkers: Sequence[str], reader: Reader) -> None:
         self._model = model
+        self._reading = (sorted(reader.columns.items()), reader.system)
+        self.fits_old_versions = not reader.columns and reader.system is None  # those had neither option
         base, main = model.base, model.adapters.main
         sorted_options = sorted(options.items())
         self._job_digest = _digest(
@@ -48,19 +52,20 @@ class RowIds:
         self._digest_of_loaded: weakref.WeakKeyDictionary[Finetune, str] = weakref.WeakKeyDictionary()
         self._digest_of_name: dict[str | None, str] = {}  # as each adapter was when this batch first met it
 
-    def of_finished(self, row: Row) -> str:
-        """Loads the row's adapter, if this batch has not met it yet."""
-        name = adapter_name(row)
+    def of_finished(self, row: Row, name: Any, version: int = FORMAT_VERSION) -> str:
+        """`name` is the row's adapter, which is loaded if this batch has not met it yet."""
+        if version == 1:
+            return _version_1_digest(self._version_1_job_digest, json.dumps(row.values))[:ID_LENGTH]
         if not isinstance(name, str | None) or name not in self._digest_of_name:
             self.require_unchanged(name, self._model.adapters.get(name))
-        return _digest(self._job_digest, self._digest_of_name[name], row.values)[:ID_LENGTH]
+        parts: list[object] = [self._job_digest, self._digest_of_name[name], row.values]
+        if version > 2:
+            parts.append(self._reading)
+        return _digest(*parts)[:ID_LENGTH]
 
     def of_failed(self, row: Row) -> str:
         """There is no text to vouch for, and there may be no adapter."""
         return _digest(self._job_digest, row.values)[:ID_LENGTH]
-
-    def of_version_1(self, row: Row) -> str:
-        return _version_1_digest(self._version_1_job_digest, json.dumps(row.values))[:ID_LENGTH]
 
     def require_unchanged(self, name: str | None, finetune: Finetune) -> None:
         """An adapter in the adapter folder is loaded anew when its files change, which would mix two models' rows."""
@@ -70,14 +75,6 @@ class RowIds:
         digest = self._digest_of_loaded[finetune]
         if self._digest_of_name.setdefault(name, digest) != digest:
             raise LoadError(f"The adapter {name} changed during the batch.")
-
-
-def adapter_name(row: Row) -> Any:
-    """None stands for MODEL itself. In JSON Lines it can be any value, which the model then refuses."""
-    name = row.columns.get("adapter")
-    if isinstance(name, str):
-        name = name.strip()
-    return name or None
 
 
 def _files_digest(source: Source, with_code: bool) -> str:

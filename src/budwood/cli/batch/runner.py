@@ -1,43 +1,54 @@
 """Runs a batch's rows through the model, many at once, and makes each one's output line."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from budwood.api import IN_FLIGHT, Finetune, Model, Result, Stream
-from budwood.cli.batch.ids import RowIds, adapter_name
-from budwood.cli.batch.output import FORMAT_VERSION, MARK
-from budwood.cli.rows import Row, read_rows
+from budwood.api import IN_FLIGHT, Finetune, Model, Request, Stream
+from budwood.cli.batch.ids import RowIds
+from budwood.cli.batch.lines import FORMAT_VERSION, MARK
+from budwood.data.rows import Row
 from budwood.errors import BudwoodError, LoadError, RequestError
 
-INPUT_COLUMNS = ("inputs", "messages", "prompt", "input", "text")
-OUTPUT_KEYS = (MARK, "generated_text", "generated_texts", "finish_reason", "trimmed_tokens", "logprobs", "error")
-EMPTY_CELLS = (None, "")
-ROWS_SEARCHED_FOR_COLUMNS = 100
-COLUMNS_IN_ERRORS = 10
+
+class Work(NamedTuple):
+    """What one row asks of the model."""
+
+    requests: list[Request]
+    finish: Callable[[Sequence[Stream]], dict[str, Any]]  # waits for their streams, and gives the line's keys
+
+
+class RowFormat(Protocol):
+    """A kind of input file, with the lines that answer it."""
+
+    row_count: int
+    description: str  # of how the file is read
+
+    def adapter_name(self, row: Row) -> Any:
+        """None stands for MODEL itself. In JSON it can be any value, which the model then refuses."""
+
+    def prepare(self, row: Row, finetune: Finetune) -> Work: ...
+
+    def failed_line(self, row: Row, error: BudwoodError) -> dict[str, Any]: ...
+
+    def output_columns(self) -> list[str]:
+        """Every key that a line may have, for a table's header."""
+
+    def was_misread(self, row: Row) -> bool:
+        """Whether format versions 1 and 2 gave the model another prompt for it."""
 
 
 class Started(NamedTuple):
     index_in_file: int
     row: Row
-    outcome: Stream | BudwoodError
-
-
-def check_columns(model: Model, source: Path) -> None:
-    known = list(dict.fromkeys([*model.adapters.main.recipe.fields, *INPUT_COLUMNS]))
-    wanted = {name.lower() for name in (*known, "adapter")}
-    rows = [row for row in islice(read_rows(source), ROWS_SEARCHED_FOR_COLUMNS) if not row.error]
-    if rows and not any(wanted & row.columns.keys() for row in rows):
-        found = ", ".join(islice(rows[0].values, COLUMNS_IN_ERRORS))
-        raise BudwoodError(f"{source} needs a column named {' or '.join(known)}. It has: {found:.200}.")
+    outcome: Work | BudwoodError
+    streams: Sequence[Stream] = ()
 
 
 class RowRunner:
-    def __init__(self, model: Model, options: Mapping[str, Any], ids: RowIds) -> None:
+    def __init__(self, model: Model, row_format: RowFormat, ids: RowIds) -> None:
         self._model = model
-        self._options = options
+        self._format = row_format
         self._ids = ids
 
     def run(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -45,7 +56,7 @@ class RowRunner:
         pending: deque[Started] = deque()
         for index, row in rows:
             try:
-                pending.append(Started(index, row, self._start(row)))
+                pending.append(self._start(index, row))
             except (RequestError, LoadError) as error:
                 pending.append(Started(index, row, error))
             if len(pending) == IN_FLIGHT:
@@ -53,62 +64,25 @@ class RowRunner:
         while pending:
             yield self._finish(pending.popleft())
 
-    def _start(self, row: Row) -> Stream:
+    def _start(self, index: int, row: Row) -> Started:
         if row.error:
             raise RequestError(row.error)
-        name = adapter_name(row)
+        name = self._format.adapter_name(row)
         finetune = self._model.adapters.get(name)
-        options = dict(self._options)
-        switch = finetune.recipe.output.when
-        if switch and row.columns.get(switch.lower()) not in EMPTY_CELLS:
-            options["extract"] = row.columns[switch.lower()]
-        request = self._model.prepare(_input_of(row, finetune, raw=options["raw"]), adapter=name, **options)
-        self._ids.require_unchanged(name, request.finetune)
-        return self._model.submit(request)
+        work = self._format.prepare(row, finetune)
+        self._ids.require_unchanged(name, finetune)
+        return Started(index, row, work, [self._model.submit(request) for request in work.requests])
 
     def _finish(self, started: Started) -> tuple[int, dict[str, Any]]:
-        index, row, outcome = started
-        if not isinstance(outcome, BudwoodError):
+        index, row, outcome, streams = started
+        if isinstance(outcome, Work):
             try:
-                return index, _line(row, self._ids.of_finished(row), _result_keys(outcome.result()))
+                row_id = self._ids.of_finished(row, self._format.adapter_name(row))
+                return index, _marked(row_id, outcome.finish(streams))
             except RequestError as error:
                 outcome = error
-        return index, _line(row, self._ids.of_failed(row), {"error": str(outcome)})
+        return index, _marked(self._ids.of_failed(row), self._format.failed_line(row, outcome))
 
 
-def _input_of(row: Row, finetune: Finetune, raw: bool) -> Any:
-    """The recipe's fields, or else the first input column that is filled."""
-    columns = row.columns
-    fields = {}
-    for name in finetune.recipe.fields:
-        column = name if name in columns else name.lower()
-        if column in columns:
-            fields[name] = columns[column]
-    if fields and not raw:
-        return fields
-    for name in INPUT_COLUMNS:
-        value = columns.get(name)
-        if value not in EMPTY_CELLS:
-            return finetune.as_input(value, [], raw) if isinstance(value, str) else value
-    raise RequestError(f"Line {row.line} has no input.")
-
-
-def _result_keys(result: Result) -> dict[str, Any]:
-    keys: dict[str, Any] = {"generated_text": result.text, "finish_reason": result.finish_reason}
-    if len(result.sequences) > 1:
-        keys["generated_texts"] = [completion.text for completion in result.sequences]
-    if result.trimmed_tokens:
-        keys["trimmed_tokens"] = result.trimmed_tokens
-    scores = [*(result.prompt_scores or ()), *(result.scores or ())]
-    if scores:
-        keys["logprobs"] = [score.logprob for score in scores]
-    return keys
-
-
-def _line(row: Row, row_id: str, outcome_keys: dict[str, Any]) -> dict[str, Any]:
-    line: dict[str, Any] = {MARK: {"version": FORMAT_VERSION, "id": row_id}}
-    for name, value in row.values.items():
-        while name in OUTPUT_KEYS or name in line:
-            name = f"input_{name}"
-        line[name] = value
-    return line | outcome_keys
+def _marked(row_id: str, keys: dict[str, Any]) -> dict[str, Any]:
+    return {MARK: {"version": FORMAT_VERSION, "id": row_id}, **keys}

@@ -1,0 +1,138 @@
+"""The rows as every candidate gets them: from a row to a trial, and from its outcome to an attempt."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from budwood.api import Finetune, Model, Request
+from budwood.api.constraints import check_ids
+from budwood.api.trials import Outcome, Trial
+from budwood.data.examples import Example
+from budwood.data.reader import Reader
+from budwood.data.rows import Row
+from budwood.errors import BudwoodError, RequestError
+from budwood.evaluation.answers import Answer
+from budwood.evaluation.cases import Attempt, Case
+from budwood.evaluation.references import encode_reference
+from budwood.evaluation.scorers import Scorer
+from budwood.text.tools import read_tools
+
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+# By default an answer may be twice as long as the longest reference, and some more. A base often rambles on.
+LENGTH_FACTOR = 2
+SPARE_TOKENS = 16
+
+
+class Exam:
+    def __init__(
+        self, reader: Reader, first: Finetune, *, settings: Mapping[str, Any], scorer: Scorer | None, limit: int | None
+    ) -> None:
+        """The `first` fine-tune's recipe and tokenizer decide how the rows are described and how long answers get."""
+        self._reader = reader
+        self._scorer = scorer
+        self._limit = limit
+        self._settings = {name: value for name, value in settings.items() if name != "max_new_tokens"}
+        self.description = reader.survey(first, limit).describe(reader.name)
+        self.cases: dict[int, Case] = {}  # by the row's index
+        self.unreadable: dict[int, str] = {}  # why the other rows are none
+        self.places: list[str] = []  # of every row
+        longest_reference = 0
+        for index, row in enumerate(self._rows()):
+            self.places.append(row.place)
+            try:
+                example = self._example(row, first)
+                longest_reference = max(longest_reference, _rough_tokens(example, first))
+                self.cases[index] = Case.of(example)
+            except RequestError as error:
+                self.unreadable[index] = str(error)
+        if not self.cases:
+            raise BudwoodError(f"No row of {reader.name} can be scored. {self.unreadable[0]}")
+        self._asked_tokens: int | None = settings.get("max_new_tokens")
+        self._default_tokens = LENGTH_FACTOR * longest_reference + SPARE_TOKENS if longest_reference else None
+
+    def _rows(self) -> Iterator[Row]:
+        return islice(self._reader.rows(), self._limit)
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        """Those that are cases, read anew, with their indices."""
+        return ((index, row) for index, row in enumerate(self._rows()) if index in self.cases)
+
+    def _example(self, row: Row, finetune: Finetune) -> Example:
+        example = self._reader.example(row, finetune)
+        if self._scorer:  # it judges answers, so a `text` is a prompt
+            return replace(example, whole_text=None)
+        if not example.reference and example.whole_text is None:
+            raise RequestError(f"{row.place} has no reference answer. Name its column with --column output=NAME.")
+        return example
+
+    def trial(self, model: Model, finetune: Finetune, index: int, row: Row) -> Trial:
+        """Raises RequestError if this fine-tune cannot take the row."""
+        example = self._example(row, finetune)
+        case = self.cases[index]
+        if Case.of(example).reference != case.reference:
+            raise RequestError(f"{row.place} has another reference now. Was the file changed?")
+        if example.whole_text is not None:
+            first, *rest = _encode_whole_text(finetune, example.whole_text)
+            trial = Trial(model.prepare([first], adapter=finetune.bare(), max_new_tokens=1), [rest])
+        else:
+            options = {**self._settings, **GREEDY, **example.options, "raw": self._reader.raw}
+            request = model.prepare(example.input, adapter=finetune, **options)
+            replies = [example.reference, example.rejected] if example.reference else []
+            references = [encode_reference(model, request, reply, example.options) for reply in replies if reply]
+            trial = Trial(_expecting_calls(self._limited(model, request), case), references)
+        for reference in trial.references:
+            check_ids("The reference", reference, finetune.adapter.vocabulary)
+            length = len(trial.request.prompt.token_ids) + len(reference)
+            if not reference or length > model.context:
+                raise RequestError(f"With its reference the row has {length} tokens, and {model.context} fit.")
+        return trial
+
+    def _limited(self, model: Model, request: Request) -> Request:
+        """The limit is the same for all rows, so that it tells nothing of one row's reference."""
+        recipe = request.finetune.recipe
+        if self._asked_tokens:
+            room = min(model.context, recipe.prompt.max_total_tokens or model.context) - len(request.prompt.token_ids)
+            tokens = min(self._asked_tokens, room, recipe.limits.get("max_new_tokens", room))
+        elif self._default_tokens and "max_new_tokens" not in recipe.generation:
+            tokens = min(self._default_tokens, request.settings.max_new_tokens)
+        else:
+            return request
+        return replace(request, task=replace(request.task, settings=replace(request.settings, max_new_tokens=tokens)))
+
+    def attempt(self, index: int, row: Row, trial: Trial, outcome: Outcome) -> Attempt:
+        """Raises RequestError if the user's scorer fails."""
+        case = self.cases[index]
+        answer = Answer("") if case.is_whole_text else Answer.of_completion(outcome.completion)
+        own_score = 0.0
+        if self._scorer:
+            own_score = self._scorer.score(answer.shown, case.reference.shown if case.reference else None, row.values)
+        return Attempt(
+            answer=answer,
+            was_cut=outcome.completion.finish_reason == "length" and not case.is_whole_text,
+            reference_tokens=len(trial.references[0]) if trial.references else 0,
+            reference_logprob=outcome.logprobs[0] if trial.references else 0.0,
+            rejected_logprob=outcome.logprobs[1] if case.has_rejected else 0.0,
+            own_score=own_score,
+        )
+
+
+def _rough_tokens(example: Example, finetune: Finetune) -> int:
+    """Of the reference, with its thinking and its calls, whatever a template makes of those."""
+    parts = (value for key, value in (example.reference or {}).items() if key != "role")
+    return sum(len(finetune.codec.encode(str(part))) for part in parts)
+
+
+def _encode_whole_text(finetune: Finetune, text: str) -> list[int]:
+    tokens = finetune.language.literal.encode_prompt(text)
+    if len(tokens) < 2:
+        raise RequestError("A text of one token has nothing to predict.")
+    return tokens
+
+
+def _expecting_calls(request: Request, case: Case) -> Request:
+    """Where only the prompt's text describes the tools, the reply must still be searched for calls."""
+    if request.tools or not case.reference or not case.reference.calls:
+        return request
+    definitions = [{"type": "function", "function": {"name": call.name}} for call in case.reference.calls]
+    return replace(request, tools=read_tools(definitions, None))

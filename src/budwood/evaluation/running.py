@@ -1,0 +1,123 @@
+"""Runs every candidate on every row. Those that share a base share its batches, and only a few are loaded at once."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from budwood.api import Finetune, Model
+from budwood.api.trials import Outcome, Trial, run_trials
+from budwood.data.rows import Row
+from budwood.errors import LoadError, RequestError
+from budwood.evaluation.candidates import Candidate, Team
+from budwood.evaluation.cases import Attempt
+from budwood.evaluation.exam import Exam
+
+
+@dataclass(eq=False)
+class Run:
+    """One candidate in one quantisation."""
+
+    candidate: Candidate
+    quantize: str
+    error: str | None = None  # why it has no scores
+    attempts: dict[int, Attempt] = field(default_factory=dict)  # by the row's index
+    failures: dict[int, str] = field(default_factory=dict)
+    same_as: str | None = None  # an earlier candidate with the same content, whose attempts it shares
+
+
+class _Origin(NamedTuple):
+    run: Run
+    row_index: int
+    row: Row
+
+
+class Runner:
+    def __init__(self, make_exam: Callable[[Finetune], Exam], progress: tqdm, run_count: int) -> None:
+        """The exam is made when the first model has loaded. `run_count` is how many runs there will be."""
+        self._make_exam = make_exam
+        self._progress = progress
+        self._run_count = run_count
+        self._by_content: dict[Hashable, Run] = {}
+        self._origins: dict[Trial, _Origin] = {}  # of those in flight
+        self.exam: Exam | None = None
+        self.runs: list[Run] = []
+
+    def run_team(self, team: Team, options: Mapping[str, Any]) -> None:
+        runs = {member: Run(member, options.get("quantize") or "auto") for member in team.members}
+        self.runs += runs.values()
+        for host in team.hosts:
+            try:
+                model = host.open(options)
+            except LoadError as error:
+                runs[host].error = str(error)
+                continue
+            with model:
+                self._run_on(model, host, list(runs.values()))
+            return
+        for run in runs.values():
+            run.error = run.error or runs[team.hosts[0]].error
+
+    def _run_on(self, model: Model, host: Candidate, runs: list[Run]) -> None:
+        exam = self.exam = self.exam or self._make_exam(model.adapters.main)
+        self._progress.total = self._run_count * len(exam.cases)
+        for trial, outcome in run_trials(model, self._trials(exam, model, host, runs)):
+            run, index, row = self._origins.pop(trial)
+            try:
+                if not isinstance(outcome, Outcome):
+                    raise RequestError(str(outcome))
+                run.attempts[index] = exam.attempt(index, row, trial, outcome)
+            except RequestError as error:
+                run.failures[index] = str(error)
+            self._progress.update()
+
+    def _trials(self, exam: Exam, model: Model, host: Candidate, runs: list[Run]) -> Iterator[Trial]:
+        for run in runs:
+            run.quantize = model.quantize
+            self._progress.set_description(f"{run.candidate.name}, {run.quantize}", refresh=False)
+            finetune = self._finetune(model, host, run)
+            if not finetune:
+                self._progress.update(len(exam.cases))
+                continue
+            for index, row in exam.rows():
+                try:
+                    trial = exam.trial(model, finetune, index, row)
+                except RequestError as error:
+                    run.failures[index] = str(error)
+                    self._progress.update()
+                    continue
+                self._origins[trial] = _Origin(run, index, row)
+                yield trial
+
+    def _finetune(self, model: Model, host: Candidate, run: Run) -> Finetune | None:
+        """None if there is nothing to run: it cannot be loaded, or has run under another name."""
+        if run.error:
+            return None
+        try:
+            finetune = model.adapters.main if run.candidate is host else run.candidate.attach_to(model)
+        except LoadError as error:
+            run.error = str(error)
+            return None
+        first = self._by_content.setdefault(_content(model, finetune), run)
+        if first is run:
+            return finetune
+        run.same_as = first.candidate.name
+        run.attempts = first.attempts
+        run.failures = first.failures
+        return None
+
+
+def _content(model: Model, finetune: Finetune) -> Hashable:
+    """All that its answers depend on. A trainer's final weights are usually those of its last checkpoint."""
+    description = finetune.language.description
+    return (
+        model.base.digest,
+        model.base.finetune.language.description.key,
+        model.quantize,
+        finetune.adapter.digest,
+        description.key,
+        tuple(description.chat_templates.items()),
+        repr(finetune.defaults),
+        finetune.recipe.source,
+    )
