@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from budwood.cli.rows import read_rows
 from support.commands import assert_refused, budwood
 from support.real import PIRATE, TRIAGE, chat
 
 from budwood import Model
 from budwood.cli.main import app
+from budwood.data.files import read_rows
 from budwood.errors import BudwoodError
 
 CLEAN = 'id,prompt,adapter\n1,"é, two\nlines",one\n2,b,\n'
@@ -39,7 +39,7 @@ def run(tiny, tmp_path):
 @pytest.mark.parametrize("name", SAVED)
 def test_files_as_people_save_them(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name].encode())
-    rows = [[row.columns[key] for key in ("id", "prompt", "adapter")] for row in read_rows(tmp_path / name)]
+    rows = [[row.get(key) for key in ("id", "prompt", "adapter")] for row in read_rows(tmp_path / name)]
     assert rows == [["1", "é, two\nlines", "one"], ["2", "b", ""]]
 
 
@@ -107,7 +107,7 @@ def test_output_of_format_version_1_resumes(tmp_path):
 
 
 def test_no_input_column(run):
-    assert_refused(run('{"question": "a"}'), "It has: question")
+    assert_refused(run('{"ticket": "a"}'), "It has: 'ticket'")
     assert not run.out.exists()
 
 
@@ -116,7 +116,7 @@ MIXED = (
 )
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_output_keeps_its_finished_lines_and_retries_the_rest(tmp_path, version):
     """Each sample was written by the first budwood of its format, when there was no adapter `late`."""
     stored = (Path(__file__).parent / f"version-{version}-mixed.jsonl").read_bytes()
@@ -130,7 +130,7 @@ def test_stored_output_keeps_its_finished_lines_and_retries_the_rest(tmp_path, v
     lines = target.read_bytes().splitlines()
     assert lines[::2] == stored.splitlines()[::2]
     retried, failed, new = map(json.loads, lines[1::2])
-    assert [line["budwood"]["version"] for line in (retried, failed, new)] == [2, 2, 2]
+    assert [line["budwood"]["version"] for line in (retried, failed, new)] == [3, 3, 3]
     assert retried["generated_text"] and "error" not in retried
     assert "no input" in failed["error"] and new["id"] == "6"
 
@@ -334,7 +334,7 @@ def test_only_the_last_line_may_be_cut_off(job):
         (first[:-9] + b"\n" + second, "line 1 is damaged"),
         (first + b"\r" + second, "line 1 is not one JSON object"),
         (first.replace("é".encode(), b"\xe9"), "not UTF-8"),
-        (first.replace(b'"version": 2', b'"version": 3'), "newer budwood"),
+        (first.replace(b'"version": 3', b'"version": 4'), "newer budwood"),
         (b"\n".join([first, second, second]), "line 3 has no row"),
     ]:
         job.out.write_bytes(content)

@@ -29,6 +29,7 @@ def test_data_shows_a_wrong_format(tmp_path):
     assert right["ok"] and right["data"]["loss"] < right["data"]["base_loss"] / 4
     table = right["quantisations"]
     assert table["none"]["kl"] == 0 < table["int8"]["kl"] < table["nf4"]["kl"] and right["recommended"] == "int8"
+    assert table["none"]["changed_answers"] == 0 < table["nf4"]["changed_answers"]
     assert "the plain chat template" in wrong["faults"][-1]
 
 

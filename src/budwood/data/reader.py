@@ -140,6 +140,6 @@ class Reader:
 
 
 def _listed(columns: list[str], separator: str) -> str:
-    shown = [name[:LONGEST_LISTED_NAME] for name in columns[:COLUMNS_LISTED]]
-    listed = separator.join(name if name.isprintable() else repr(name) for name in shown)
+    shown = [repr(name[:LONGEST_LISTED_NAME]) for name in columns[:COLUMNS_LISTED]]
+    listed = separator.join(shown)
     return f"{listed} and {len(columns) - len(shown)} more" if len(columns) > len(shown) else listed

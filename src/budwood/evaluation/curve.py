@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from budwood.evaluation import wording
-from budwood.evaluation.metrics import Metric
+from budwood.evaluation.metrics import LOSS, Metric
 from budwood.evaluation.results import CandidateResult, Evaluation
 
 WIDTH = 520
@@ -16,6 +16,7 @@ BOTTOM = HEIGHT - 32
 SCORE_TICKS = 5  # about
 MOST_NAMES = 10  # under the axis
 LONGEST_NAME = 12
+FAR_LOSS_FACTOR = 2  # a base whose loss is so many times the others' would flatten their curve
 
 
 class Point(NamedTuple):
@@ -48,6 +49,13 @@ class Curve(NamedTuple):
 
 def draw_curve(evaluation: Evaluation, metric: Metric) -> Curve:
     scored = [candidate for candidate in evaluation.candidates if metric.name in candidate.scores]
+    title = metric.title
+    bases = [one for one in scored if one.is_base]
+    tuned = [one for one in scored if not one.is_base]
+    highest = max((one.scores[metric.name] for one in tuned), default=math.inf)
+    if metric is LOSS and bases and bases[0].scores[metric.name] > FAR_LOSS_FACTOR * highest:
+        title += f" (the base's is {wording.score(metric, bases[0].scores[metric.name])})"
+        scored = tuned
     ticks = _round_values([bound for one in scored for bound in (*one.intervals[metric.name], one.scores[metric.name])])
     steps = {one.name: one.step for one in evaluation.candidates if not one.is_base}
     width = (RIGHT - LEFT) / max(len(steps), 1)
@@ -71,7 +79,7 @@ def draw_curve(evaluation: Evaluation, metric: Metric) -> Curve:
         series.append(Series(quantize, points, line, base_y))
     names = [Tick(x_of[name], name[-LONGEST_NAME:] if step is None else str(step)) for name, step in steps.items()]
     return Curve(
-        title=metric.title,
+        title=title,
         series=series,
         name_ticks=names[:: math.ceil(len(names) / MOST_NAMES) or 1],
         score_ticks=[Tick(y_of(value), f"{100 * value:g}%" if metric.is_share else f"{value:g}") for value in ticks],

@@ -1,0 +1,35 @@
+"""How `check` reads examples, and which quantisation it trusts."""
+
+import numpy as np
+import pytest
+from support.layouts import LAYOUTS, TOOLS, call, user
+
+from budwood.checkup import quantisations
+from budwood.checkup.examples import Choices, Examples
+from budwood.data.reader import Reader
+
+
+def scored_text(model, row):
+    main = model.adapters.main
+    [(token_ids, prompt_tokens)] = Examples(Reader([row]), main).encode(model, main)
+    return main.codec.decode(token_ids[prompt_tokens:])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_answer_is_what_is_scored(model, layout):
+    assert scored_text(model, LAYOUTS[layout]("Name the capital.\n\nPeru", "Lima")) == "Lima"
+
+
+def test_a_tool_call_is_scored(model):
+    row = {"messages": [user("Lima?"), call(city="Lima")], "tools": TOOLS}
+    assert '"arguments": {"city": "Lima"}' in scored_text(model, row)
+
+
+def test_only_a_clear_choice_counts_as_changed():
+    finest = Choices.of(np.array([[3.0, 0, 0], [0.1, 0, -1]]))
+    assert not quantisations._has_changed(finest, Choices.of(np.array([[1.0, 0, 0], [0, 1, 0]])))
+    assert quantisations._has_changed(finest, Choices.of(np.array([[0, 0, 1.0], [1, 0, 0]])))
+
+
+def test_spliced_prompts_keep_their_frame():
+    assert quantisations._splice([1, 2, 10, 11, 12, 13, 3], [1, 2, 20, 21, 3]) == [1, 2, 10, 11, 21, 3]
