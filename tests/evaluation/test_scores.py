@@ -39,10 +39,10 @@ def test_json_is_compared_by_value():
 
 
 def test_labels():
-    pairs = [("Spam.", "spam"), ("spam", "spam"), ("ham", "spam"), ("ham", "ham"), ("It is ham", "ham")]
+    pairs = [("Spam.", "spam"), ("spam", "spam"), ("ham", "spam"), ("ｈａｍ", "ham"), ("It is ham", "ham")]
     found = scores(pairs)
     assert list(found) == ["accuracy", "macro_f1", "exact_match"]
-    assert list(found.values()) == pytest.approx([3 / 5, (4 / 5 + 2 / 4) / 2, 2 / 5])
+    assert list(found.values()) == pytest.approx([3 / 5, (4 / 5 + 2 / 4) / 2, 1 / 5])
     seen = observe(pairs)
     table = metrics.confusion_table(metrics.find_labels([one.case for one in seen]), seen)
     assert table == {"ham": {"ham": 1, "(other)": 1}, "spam": {"spam": 2, "ham": 1}}

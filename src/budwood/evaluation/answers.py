@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import suppress
@@ -40,8 +41,8 @@ class Answer(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Letter case and a full stop make no other label."""
-        return self.shown.removesuffix(".").strip().casefold()
+        """Letter case, Unicode's other spellings and a full stop make no other label."""
+        return unicodedata.normalize("NFKC", self.shown).removesuffix(".").strip().casefold()
 
     def has_calls_of(self, other: "Answer") -> bool:
         """In any order."""
