@@ -1,10 +1,14 @@
 """How `check` reads examples, and which quantisation it trusts."""
 
+import math
+
 import numpy as np
 import pytest
 from support.layouts import LAYOUTS, TOOLS, call, user
+from support.real import PROSE
 
-from budwood.checkup import quantisations
+import budwood
+from budwood.checkup import checks, quantisations
 from budwood.checkup.examples import Choices, Examples
 from budwood.data.reader import Reader
 
@@ -29,6 +33,19 @@ def test_only_a_clear_choice_counts_as_changed():
     finest = Choices.of(np.array([[3.0, 0, 0], [0.1, 0, -1]]))
     assert not quantisations._has_changed(finest, Choices.of(np.array([[1.0, 0, 0], [0, 1, 0]])))
     assert quantisations._has_changed(finest, Choices.of(np.array([[0, 0, 1.0], [1, 0, 0]])))
+
+
+def test_a_format_that_changes_answers_is_not_chosen_whatever_its_loss(tiny, monkeypatch):
+    monkeypatch.setattr(quantisations, "AS_GOOD", math.inf)
+    rows = [{"prompt": PROSE[start : start + 60], "completion": "the type"} for start in range(0, 1200, 60)]
+    report = checks.check(lambda kind: budwood.load(tiny.adapter("plain"), quantize=kind, threads=1), Reader(rows))
+    changed = {kind: row.changed_answers for kind, row in report.quantisations.items()}
+    assert changed["nf4"] > changed["int8"] == 0 and report.recommended == "int8"
+
+
+def test_a_template_that_opens_a_thought_only_in_prompts(model):
+    row = {"prompt": "a", "completion": "Hm.</think>b", "chat_template_kwargs": {"think": True}}
+    assert scored_text(model, row) == "Hm.</think>b"
 
 
 def test_spliced_prompts_keep_their_frame():

@@ -22,7 +22,7 @@ from budwood.errors import LoadError
 from budwood.prefixes import shared_length
 
 AS_GOOD = 0.03  # nats of loss
-CLEAR_LEAD = 0.5  # nats. With less, the finest format is itself undecided, and any rounding may tip it.
+CLEAR_LEAD = 1.0  # nats. With less, the finest format is itself undecided, and even int8's rounding may tip it.
 SPLICED_ANSWER_TOKENS = 24
 TIMED_PROMPT = "Name one primary colour."
 TIMED_TOKENS = 48

@@ -1,6 +1,7 @@
 """Where the marks of a score's curve over the candidates go, in the units of its SVG."""
 
 import math
+from pathlib import PurePath
 from typing import NamedTuple
 
 from budwood.evaluation import wording
@@ -15,7 +16,7 @@ TOP = 14
 BOTTOM = HEIGHT - 32
 SCORE_TICKS = 5  # about
 MOST_NAMES = 10  # under the axis
-LONGEST_NAME = 12
+LONGEST_NAME = 16
 FAR_LOSS_FACTOR = 2  # a base whose loss is so many times the others' would flatten their curve
 
 
@@ -77,13 +78,20 @@ def draw_curve(evaluation: Evaluation, metric: Metric) -> Curve:
         line = [point(candidate) for candidate in own if candidate.step is not None]
         base_y = next((y_of(candidate.scores[metric.name]) for candidate in own if candidate.is_base), None)
         series.append(Series(quantize, points, line, base_y))
-    names = [Tick(x_of[name], name[-LONGEST_NAME:] if step is None else str(step)) for name, step in steps.items()]
+    names = [Tick(x_of[name], _short_name(name, step)) for name, step in steps.items()]
     return Curve(
         title=title,
         series=series,
         name_ticks=names[:: math.ceil(len(names) / MOST_NAMES) or 1],
         score_ticks=[Tick(y_of(value), f"{100 * value:g}%" if metric.is_share else f"{value:g}") for value in ticks],
     )
+
+
+def _short_name(name: str, step: int | None) -> str:
+    if step is not None:
+        return str(step)
+    last_part = PurePath(name).name or name
+    return last_part if len(last_part) <= LONGEST_NAME else f"…{last_part[-LONGEST_NAME:]}"
 
 
 def _round_values(values: list[float]) -> list[float]:
