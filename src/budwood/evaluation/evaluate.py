@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from typing import Any
-
-from tqdm import tqdm
 
 from budwood.api import Finetune
 from budwood.checkpoints.quantize import read_quantization
@@ -60,13 +59,11 @@ def evaluate(
     def make_exam(first: Finetune) -> Exam:
         exam = Exam(reader, first, settings=settings, scorer=own_scorer, limit=limit)
         metrics.extend(ranked_first(_metrics(exam, own_scorer), metric))
-        with tqdm.external_write_mode():
-            log.info("%s", exam.description)
+        log.info("%s", exam.description)
         return exam
 
     run_count = len(quantisations) * sum(len(team.members) for team in teams)
-    with tqdm(unit="answer", disable=None if progress else True, leave=False, delay=1) as bar:
-        runner = Runner(make_exam, bar, run_count)
+    with closing(Runner(make_exam, run_count, shows_progress=progress)) as runner:
         for kind in quantisations:
             for team in teams:
                 runner.run_team(team, options | FIXED_OPTIONS | {"quantize": kind})

@@ -34,20 +34,25 @@ class _Origin(NamedTuple):
 
 
 class Runner:
-    def __init__(self, make_exam: Callable[[Finetune], Exam], progress: tqdm, run_count: int) -> None:
+    def __init__(self, make_exam: Callable[[Finetune], Exam], run_count: int, shows_progress: bool) -> None:
         """The exam is made when the first model has loaded. `run_count` is how many runs there will be."""
         self._make_exam = make_exam
-        self._progress = progress
+        self._shows_progress = shows_progress
+        self._progress = tqdm(disable=True)  # until there is an exam to count
         self._run_count = run_count
         self._by_content: dict[Hashable, Run] = {}
         self._origins: dict[Trial, _Origin] = {}  # of those in flight
         self.exam: Exam | None = None
         self.runs: list[Run] = []
 
+    def close(self) -> None:
+        self._progress.close()
+
     def run_team(self, team: Team, options: Mapping[str, Any]) -> None:
         runs = {member: Run(member, options.get("quantize") or "auto") for member in team.members}
         self.runs += runs.values()
         for host in team.hosts:
+            self._progress.clear()  # loading writes to the log
             try:
                 model = host.open(options)
             except LoadError as error:
@@ -60,8 +65,12 @@ class Runner:
             run.error = run.error or runs[team.hosts[0]].error
 
     def _run_on(self, model: Model, host: Candidate, runs: list[Run]) -> None:
-        exam = self.exam = self.exam or self._make_exam(model.adapters.main)
-        self._progress.total = self._run_count * len(exam.cases)
+        if not self.exam:
+            self.exam = self._make_exam(model.adapters.main)
+            if self._shows_progress:
+                total = self._run_count * len(self.exam.cases)
+                self._progress = tqdm(total=total, unit="answer", leave=False, smoothing=0, disable=None)
+        exam = self.exam
         for trial, outcome in run_trials(model, self._trials(exam, model, host, runs)):
             run, index, row = self._origins.pop(trial)
             try:
@@ -70,12 +79,12 @@ class Runner:
                 run.attempts[index] = exam.attempt(index, row, trial, outcome)
             except RequestError as error:
                 run.failures[index] = str(error)
+            self._progress.set_description(f"{run.candidate.name}, {run.quantize}", refresh=False)
             self._progress.update()
 
     def _trials(self, exam: Exam, model: Model, host: Candidate, runs: list[Run]) -> Iterator[Trial]:
         for run in runs:
             run.quantize = model.quantize
-            self._progress.set_description(f"{run.candidate.name}, {run.quantize}", refresh=False)
             finetune = self._finetune(model, host, run)
             if not finetune:
                 self._progress.update(len(exam.cases))
