@@ -45,6 +45,17 @@ def model(tiny):
 
 
 @pytest.fixture(scope="session")
+def chatter(tiny):
+    """A tiny Llama whose tokenizer has every family's control tokens."""
+    from support.chats import chat_base
+
+    import budwood
+
+    with budwood.load(chat_base(tiny), quantize="none", speculate=False, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
 def pirate():
     """The example adapters on the real SmolLM2-135M-Instruct, with default options."""
     from support.real import PIRATE, TRIAGE

@@ -31,6 +31,10 @@ class RequestError(BudwoodError):
         self.field = field
 
 
+class ContextError(RequestError):
+    """The prompt, or it and the length that was asked for, take more tokens than there is room for."""
+
+
 class UnknownAdapterError(RequestError):
     """A request names an adapter that the model does not have."""
 

@@ -1,5 +1,6 @@
 """Generation settings: their names, ranges and defaults, for Python, the command line, recipes and HTTP alike."""
 
+import json
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -18,7 +19,7 @@ MAX_MAGNITUDE = 1e30  # of any number, so that it is finite in float32
 MAX_IDS = 65536  # in bad_words_ids or logit_bias
 BANS = ("bad_words", "bad_words_ids", "suppress_tokens")
 ADDITIVE = (*BANS, "stop", "stop_after")  # a request adds to these, and cannot lift them
-GRAMMARS = ("json_schema", "regex", "choice")
+GRAMMARS = ("json_schema", "regex", "choice", "ebnf")
 YES_WORDS = ("true", "1", "yes", "on")
 NO_WORDS = ("false", "0", "no", "off")
 # transformers' settings that change the text and that we lack, each with the value at which it does nothing.
@@ -103,8 +104,15 @@ def _biases(value: Any) -> dict[int, float]:
 
 
 def _schema(value: Any) -> dict[str, Any]:
-    _require(isinstance(value, dict))
-    return value
+    schema = json.loads(value) if isinstance(value, str) else value  # TGI and vLLM take it as text too
+    _require(isinstance(schema, dict))
+    return schema
+
+
+def _some_ids(value: object) -> tuple[int, ...]:
+    ids = _ids(value)
+    _require(bool(ids))
+    return ids
 
 
 COUNT = _number(0, whole=True)
@@ -154,6 +162,9 @@ class Settings:
         (), Rule(f"lists of token ids, none empty, with at most {MAX_IDS} ids", _id_lists), "Never write these ids."
     )
     suppress_tokens: tuple[int, ...] = _setting((), TOKEN_IDS, "Never write these tokens, even end tokens.")
+    allowed_token_ids: tuple[int, ...] = _setting(
+        (), Rule(f"1 to {MAX_IDS} token ids", _some_ids), "Write only these tokens."
+    )
     logit_bias: Mapping[int, float] | None = _setting(
         None, Rule(f"a map from at most {MAX_IDS} token ids to -100 to 100", _biases), "Added to these tokens' logits."
     )
@@ -168,6 +179,12 @@ class Settings:
         "Write text that matches this.",
     )
     choice: tuple[str, ...] = _setting((), STRINGS, "Write one of these.")
+    ebnf: str | None = _setting(
+        None,
+        Rule("a grammar in GBNF or Lark", lambda value: _text(value, MAX_REGEX_LENGTH)),
+        "Write text that this grammar, in GBNF or Lark, describes.",
+    )
+    thinking_budget: int | None = _setting(None, COUNT, "End a chat reply's thinking after this many tokens.")
     logprobs: int | None = _setting(
         None, _number(0, 20, whole=True), "Report each token's log-probability, and this many likeliest tokens."
     )
@@ -179,7 +196,7 @@ MEANINGS: dict[str, str] = {setting.name: setting.metadata["meaning"] for settin
 
 
 def read_value(name: str, value: object, rule: Rule) -> Any:
-    with suppress(ValueError, TypeError, OverflowError):
+    with suppress(ValueError, TypeError, OverflowError, RecursionError):
         return rule.read(value)
     raise RequestError(f"{name} must be {rule.needs}, not {value!a:.60}.", name)
 
@@ -228,7 +245,8 @@ def combine(
             values.pop(name, None)
 
     settings = Settings(**values)
-    if settings.num_return_sequences > settings.num_beams and (settings.num_beams > 1 or not settings.do_sample):
+    draws = settings.do_sample or settings.temperature == 0  # at temperature 0, the same text each time
+    if settings.num_return_sequences > settings.num_beams and (settings.num_beams > 1 or not draws):
         message = "num_return_sequences above 1 needs sampling, or at least as many beams."
         raise RequestError(message, "num_return_sequences")
     return settings

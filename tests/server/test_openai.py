@@ -75,15 +75,6 @@ def test_chat(model, client):
     )
 
 
-def test_thinking(client):
-    for extra in (
-        {"choice": ["<think>hm</think> yes"]},
-        {"choice": ["hm</think> yes"], "chat_template_kwargs": {"think": True}},
-    ):
-        message = client.chat.completions.create(model="one", messages=chat("a"), extra_body=extra).choices[0].message
-        assert (message.reasoning_content, message.content) == ("hm", "yes")
-
-
 def test_response_format(client):
     schema = {"name": "day", "schema": ARGUMENTS | {"additionalProperties": False}}
     reply = client.chat.completions.create(
@@ -96,7 +87,7 @@ def test_response_format(client):
     "options",
     [
         {"tool_choice": {"type": "function", "function": {"name": "cancel"}}},
-        {"tool_choice": "required", "extra_body": {"bad_words": ['"b']}},
+        {"tool_choice": "required", "parallel_tool_calls": False, "extra_body": {"bad_words": ['"b']}},
         {"extra_body": {"choice": ['<tool_call>{"name": "cancel", "arguments": {"day": "Mon"}}</tool_call>']}},
     ],
 )

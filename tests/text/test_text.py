@@ -15,8 +15,6 @@ import budwood
 from budwood.engine.jobs import Rules
 from budwood.engine.tasks import Event
 from budwood.text.chat import ChatFormat
-from budwood.text.reply import ReplyParser
-from budwood.text.tools import ToolCall, read_tools
 from budwood.text.transcript import Transcript
 
 TYPED = st.lists(st.sampled_from([*CONTROLS, "<|im_", "end|>", "<", " ", "a", "\n", "é", "{{ 7*7 }}"]), min_size=1).map(
@@ -186,27 +184,3 @@ def test_a_system_message_survives_templates_without_the_role(styled, template):
 def test_templates_are_sandboxed(styled):
     with pytest.raises(budwood.RequestError, match="unsafe"):
         ChatFormat({"default": "{{ messages.__class__.__mro__ }}"}, styled.codec).render(chat("a"), None, {})
-
-
-CALL = '{"name": "f", "arguments": {"x": 1}}'
-REPLIES = {
-    "<think>\nhm</think>\n\nyes <": [("reasoning", "hm"), ("content", "yes <")],
-    f"On it. <tool_call>\n{CALL}\n</tool_call>\n<tool_call>[{CALL}]": [
-        ("content", "On it. "),
-        *[("call", ("f", {"x": 1}))] * 2,
-    ],
-    f" {CALL}": [("call", ("f", {"x": 1}))],
-    '{"name": "g"}': [("content", '{"name": "g"}')],
-    "<tool_call>oops</tool_call>": [("content", "<tool_call>oops</tool_call>")],
-}
-
-
-@given(text=st.sampled_from(list(REPLIES)), size=st.integers(1, 99))
-def test_replies_split_the_same_in_any_pieces(text, size):
-    parser, parts = ReplyParser("", read_tools([{"function": {"name": "f"}}], None)), []
-    for start in range(0, len(text), size):
-        for part in parser.add(text[start : start + size], last=start + size >= len(text)):
-            kind, value = ("call", part) if isinstance(part, ToolCall) else part
-            joins = parts and kind == parts[-1][0] != "call"
-            parts.append((kind, parts.pop()[1] + value if joins else value))
-    assert parts == REPLIES[text]

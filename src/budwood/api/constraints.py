@@ -1,4 +1,4 @@
-"""A request's settings as the rules that the engine follows: end tokens, penalties, stops, bans and a grammar."""
+"""A request's settings as the rules that the engine follows: end tokens, penalties, stops and bans."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +11,8 @@ from budwood.engine.tasks import Constraint
 from budwood.errors import RequestError
 from budwood.finetunes.finetune import Finetune
 from budwood.settings import Settings
+from budwood.text.allowed_tokens import AllowedTokens
 from budwood.text.bans import BannedWords
-from budwood.text.grammar import Grammar
-from budwood.text.grammar_source import grammar_source
 from budwood.text.json_text import json_spellings
 from budwood.text.stops import start_stops
 
@@ -38,6 +37,7 @@ class Constraints:
         vocabulary = finetune.adapter.vocabulary
         check_ids("bad_words_ids", (token for ids in settings.bad_words_ids for token in ids), vocabulary)
         check_ids("logit_bias", settings.logit_bias or (), vocabulary)
+        check_ids("allowed_token_ids", settings.allowed_token_ids, vocabulary)
         for name in ("eos_token_id", "suppress_tokens"):  # a checkpoint's own may name tokens that it lacks
             check_ids(name, asked.get(name, ()), vocabulary)
 
@@ -48,13 +48,12 @@ class Constraints:
         )
         self.stops = start_stops(language.codec, settings)
         self._banned_words = self._ban_words(has_tools, tenant) if settings.bad_words else []
-        self._grammar = None
-        if source := grammar_source(settings):
-            self._grammar = Grammar(language.grammars.compile(source, tenant), settings, self.end_ids)
 
     def after_prompt(self, prompt: Sequence[int]) -> list[Constraint]:
         constraints: list[Constraint] = [words.after_prompt(prompt) for words in self._banned_words]
-        return [*constraints, self._grammar] if self._grammar else constraints
+        if self._settings.allowed_token_ids:
+            constraints.append(AllowedTokens(self._settings.allowed_token_ids))
+        return constraints
 
     def _banned_ids(self) -> tuple[tuple[int, ...], ...]:
         """As in transformers, a ban on an end token alone is dropped. But a request undoes only its own bans."""

@@ -7,12 +7,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
-from budwood.api.pieces import complete
+from budwood.api.pieces import all_pieces, reply_of
 from budwood.api.request import Request
 from budwood.engine.tasks import Event
 from budwood.text.json_text import texts_in, unescaped
-from budwood.text.reply import TextPart
-from budwood.text.tools import ToolCall
 
 
 def supplied_texts(request: Request) -> list[str]:
@@ -51,13 +49,13 @@ def received_texts(request: Request, events: Sequence[Event]) -> list[str]:
     written = b"".join(codec.token_bytes(event.token) for event in events if event.token is not None)
     whole = written.decode(errors="replace")
 
-    text = complete(request, events).text
-    parts = request.reply_parser().add(text, last=True)
-    forms = [text, unescaped(text)]
-    for kind in ("reasoning", "content"):
-        forms.append("".join(part.text for part in parts if isinstance(part, TextPart) and part.kind == kind))
-    for call in (part for part in parts if isinstance(part, ToolCall)):
-        forms += call.texts()
+    pieces, _ = all_pieces(request, events)
+    text = "".join(piece.text for piece in pieces)
+    reply = reply_of(request, pieces)
+    forms = [text, unescaped(text), reply.reasoning, reply.content]
+    forms += [text for call in reply.tool_calls for text in call.texts()]
+    if len(reply.arguments) > len(reply.tool_calls):  # an unfinished call is given too
+        forms += map(unescaped, reply.arguments)
     return _distinct([whole, *(form for form in forms if form not in whole)])
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from budwood.engine.sampling import PackedScore
 from budwood.engine.tasks import Ending
 from budwood.safety.checker import Verdict
-from budwood.text.chat import Message
+from budwood.text.messages import Message
 from budwood.text.tools import ToolCall
 
 FINISH_REASONS: dict[Ending, str] = {"eos": "stop", "stop": "stop", "length": "length", "time": "length"}
@@ -31,6 +31,7 @@ class Piece(NamedTuple):
     sequence: int  # which of `num_return_sequences`
     score: Score | None  # with `logprobs`
     ended_by: Ending | None  # on a sequence's last piece
+    hidden: str = ""  # in place of `text`, for thinking that comes before an answer with a grammar
 
     @property
     def finish_reason(self) -> str | None:
@@ -51,9 +52,13 @@ class Completion:
     token_ids: list[int]  # with the end token, if it wrote one
     finish_reason: str  # stop or length
     ended_by: Ending
+    stop_text: str | None  # which of `stop` ended it
     scores: list[Score] | None
     extracted: bool  # `text` is the part that the recipe extracts
-    tool_calls: list[ToolCall]  # those in `text`, with `tools`
+    content: str  # `text` without thinking, calls and their markers
+    reasoning: str
+    reasoning_tokens: int
+    tool_calls: list[ToolCall]  # the whole ones, with `tools`
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from budwood.api.judged_texts import received_texts, supplied_texts
 from budwood.api.mailbox import Mailbox
 from budwood.api.request import Request
+from budwood.api.validation import validated
 from budwood.engine.loop import Engine, make_job
 from budwood.errors import RequestError, UnsafeError
 from budwood.safety.checker import Verdict, worst
@@ -22,7 +23,7 @@ class Screening:
         self._mailbox = mailbox
         self._held = Mailbox(request.settings.num_return_sequences)
         self._asked: list[Future[Verdict]] = []
-        self.job = make_job(request.task, self._held.put)
+        self.job = make_job(request.task, validated(request, self._held.put))
         self.verdicts: list[Verdict] = []
         threading.Thread(target=self._run, name="budwood-screening", daemon=True).start()
 

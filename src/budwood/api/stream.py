@@ -11,6 +11,7 @@ from budwood.api.pieces import PieceMaker, all_pieces, complete
 from budwood.api.request import Request
 from budwood.api.results import Completion, Piece, Progress, Result, Score
 from budwood.api.screening import CANCELLED, Screening
+from budwood.api.validation import validated
 from budwood.engine.loop import Engine, make_job
 from budwood.errors import RequestError
 
@@ -37,7 +38,7 @@ class Stream:
             self._job = self._screening.job
             cancel = self._screening.cancel
         else:
-            self._job = make_job(request.task, self._mailbox.put)
+            self._job = make_job(request.task, validated(request, self._mailbox.put))
             engine.submit(self._job)
             cancel = partial(engine.cancel, self._job)
         self._cancel = weakref.finalize(self, cancel)

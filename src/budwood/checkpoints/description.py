@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from types import MappingProxyType
@@ -39,6 +40,7 @@ class Description(NamedTuple):
     tokenizer: str | None  # in the tokenizers library's format; None where the folder has no vocabulary
     special_tokens: dict[str, str]
     chat_templates: dict[str, str]
+    response_template: dict[str, Any] | None = None  # how transformers' parser reads a reply
     model_files: Files = MappingProxyType({})  # the config and any trusted code, as they were read
 
 
@@ -118,7 +120,18 @@ def _ask_transformers(source: Source, remote_code: bool) -> dict[str, Any]:
         templates = source.read_json("tokenizer_config.json").get("chat_template")
     for file in PROCESSOR_FILES:
         templates = templates or source.read_json(file).get("chat_template")
-    return found | {"chat_templates": _by_name(templates or {})}
+    return found | {"chat_templates": _by_name(templates or {}), "response_template": _response_template(source)}
+
+
+def _response_template(source: Source) -> dict[str, Any] | None:
+    """None too for one that this release of transformers cannot read. The chat template then tells the format."""
+    from transformers.utils.chat_parsing import ResponseParser
+
+    template = source.read_json("tokenizer_config.json").get("response_template")
+    with suppress(ValueError):
+        ResponseParser(template, prefix="")
+        return template
+    return None
 
 
 def _hide_package(name: str) -> None:

@@ -19,8 +19,9 @@ from starlette.types import Receive, Scope, Send
 from budwood.server.access import TENANT, Access
 from budwood.server.app import HEALTH_PATHS, NO_TELEMETRY, add_access_check, add_error_replies
 from budwood.server.bodies import read_bytes
-from budwood.server.call import event
-from budwood.server.errors import OVERLOADED, HttpError, describe_error, error_response
+from budwood.server.call import error_event
+from budwood.server.dialects import Dialect
+from budwood.server.errors import OVERLOADED, HttpError, error_response
 from budwood.server.exchange import until_hang_up
 
 PASSED_ON = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", TENANT)
@@ -97,11 +98,11 @@ class Front:
             raise RayServeException("The reply ended early.")
         except (RayError, RayServeException, HttpError) as cause:
             error = cause if isinstance(cause, HttpError) else HttpError(503, "The replica was lost. Try again.")
+            dialect = Dialect.of(scope["path"])
             if is_streaming:
-                _, described = describe_error(error, is_openai=scope["path"].startswith("/v1/"))
-                await send({"type": "http.response.body", "body": event(described).encode()})
+                await send({"type": "http.response.body", "body": error_event(error, dialect).encode()})
             else:
-                await error_response(error, scope["path"])(scope, receive, send)
+                await error_response(error, dialect)(scope, receive, send)
         finally:
             if replies is not None:
                 replies.cancel()

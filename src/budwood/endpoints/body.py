@@ -34,7 +34,13 @@ class EndpointBody:
 
     def options(self, finetune: Finetune) -> dict[str, Any]:
         recipe = finetune.recipe
-        known = self.parameters.keys() & {*RULES, "raw", "chat_template_kwargs"}
+        known = self.parameters.keys() & {
+            *RULES,
+            "raw",
+            "chat_template_kwargs",
+            "add_generation_prompt",
+            "continue_final_message",
+        }
         options = {name: self.parameters[name] for name in known}
         for alias, name in {**SYNONYMS, **recipe.aliases}.items():
             if self.anywhere.get(alias) is None:

@@ -10,9 +10,9 @@ from budwood.errors import LoadError, RequestError
 from budwood.recipes.recipe import Recipe
 from budwood.safety.gate import Guard
 from budwood.settings import RULES, UNSUPPORTED, Settings, combine, read_settings
-from budwood.text.chat import Message
 from budwood.text.codec import Codec
 from budwood.text.language import Language
+from budwood.text.messages import Message
 
 # Most checkpoints carry transformers' old default of 20, or their context's length.
 UNUSED_DEFAULTS = ("max_length",)

@@ -7,8 +7,8 @@ import numpy as np
 
 from budwood.errors import RequestError, suggestion
 from budwood.recipes.recipe import Recipe
-from budwood.text.chat import Message, read_messages
 from budwood.text.json_text import as_text
+from budwood.text.messages import Message, read_messages
 
 LARGEST_ID = 2**31 - 1
 EMPTY = "The prompt is empty."

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from budwood.errors import RequestError
+from budwood.errors import ContextError, RequestError
 from budwood.recipes.inputs import EMPTY, Conversation, Fields, Input, TokenIds, read_input
 from budwood.recipes.recipe import Recipe
-from budwood.text.chat import Message
 from budwood.text.json_text import as_text, texts_in
 from budwood.text.language import Language
 from budwood.text.literal import unmarked
+from budwood.text.messages import Message
 from budwood.text.slices import Encode, count_tokens, split_off_end
 from budwood.text.templates import RECIPE, render
 
@@ -34,6 +34,8 @@ class Framing:
     raw: bool = False
     tools: list[Any] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    derived_variables: Mapping[str, Any] = field(default_factory=dict)  # more, which are not the client's text
+    continues: bool = False  # the last message
     truncate: int | None = None  # the request's own rule for trimming
 
 
@@ -58,7 +60,7 @@ class Prompter:
         self._language = language
         self._framing = framing
         self._tools = language.literal.protect(framing.tools)
-        self._variables = language.literal.protect(dict(framing.variables))
+        self._variables = language.literal.protect({**framing.derived_variables, **framing.variables})
 
     def build(self, given: Any, limit: int) -> Prompt:
         """At most `limit` tokens, by the request's rule for trimming or else the recipe's."""
@@ -72,11 +74,16 @@ class Prompter:
             raise RequestError(EMPTY, "inputs")
         return prompt
 
+    def count_tokens(self, given: Any, limit: int) -> int:
+        """However many there are. A text with far more than `limit` is counted in slices."""
+        read = read_input(given, self._recipe, self._framing.raw)
+        return self._token_count(self._encode(read, self._render(read), limit))
+
     def _render(self, read: Input) -> _Rendered:
         if isinstance(read, TokenIds):
             return _Rendered(self._language.codec.decode(read.ids) or " ")
         if sum(map(len, texts_in(read if isinstance(read, str) else read.supplied))) > MAX_CHARACTERS:
-            raise RequestError(f"An input may have at most {MAX_CHARACTERS} characters.", "inputs")
+            raise ContextError(f"An input may have at most {MAX_CHARACTERS} characters.", "inputs")
         if isinstance(read, str):
             return _Rendered(read)
 
@@ -86,6 +93,8 @@ class Prompter:
             values |= protect({name: value for name, value in self._recipe.fields.items() if value is not None})
             return self._render_chat(protect(read.messages), values)
         values |= protect(read.values)
+        if self._framing.continues:
+            raise RequestError("This fine-tune's prompt format has no place for a message to continue.", "messages")
         if self._rules.template is None:
             return self._render_chat(
                 [{"role": "user", "content": render(RECIPE, self._rules.user or "", values)}], values
@@ -98,7 +107,7 @@ class Prompter:
         has_system = any(message["role"] == "system" for message in messages)
         if self._rules.system is not None and not self._framing.raw and not has_system:
             messages = [{"role": "system", "content": render(RECIPE, self._rules.system, values)}, *messages]
-        text = self._language.chat.render(messages, self._tools, self._variables)
+        text = self._language.chat.render(messages, self._tools, self._variables, self._framing.continues)
         return _Rendered(text, [message | {"content": unmarked(message["content"])} for message in messages])
 
     def _encode(self, read: Input, rendered: _Rendered, limit: int) -> _Encoded:
@@ -128,7 +137,7 @@ class Prompter:
         if isinstance(read, Fields) and self._rules.trim_field and (shorter := self._shorten_field(read, limit)):
             return replace(shorter, trimmed_tokens=self._token_count(encoded) - len(shorter.token_ids))
         size = f"{len(unmarked(rendered.text))} characters" if encoded.skipped else f"{len(encoded.ids)} tokens"
-        raise RequestError(f"The prompt has {size}, and there is room for {limit} tokens.", "inputs")
+        raise ContextError(f"The prompt has {size}, and there is room for {limit} tokens.", "inputs")
 
     def _keep_end(self, read: Input, rendered: _Rendered, limit: int) -> Prompt:
         codec = self._language.codec

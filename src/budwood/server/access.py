@@ -13,6 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from budwood.errors import BudwoodError
+from budwood.server.dialects import Dialect
 from budwood.server.errors import HttpError, error_response
 
 PLAYGROUND = "/playground"
@@ -41,14 +42,20 @@ def _host_name(url: str) -> str | None:
 
 
 def holds_key(headers: Headers, key: str | None, scheme: str = "bearer") -> bool:
-    """With `basic`, the key is the password, under any user name."""
+    """With `basic`, the key is the password, under any user name. Anthropic's header counts as `bearer`."""
     given_scheme, _, text = headers.get("authorization", "").partition(" ")
     given = text.strip().encode("latin-1")
     if scheme == "basic":
         with suppress(ValueError):
             _, _, given = base64.b64decode(given).partition(b":")
+    elif _is_key(headers.get("x-api-key", "").strip().encode("latin-1"), key):
+        return True
+    return _is_key(given, key) and given_scheme.lower() == scheme
+
+
+def _is_key(given: bytes, key: str | None) -> bool:
     is_same = hmac.compare_digest(hashlib.sha256(given).digest(), hashlib.sha256((key or "").encode()).digest())
-    return is_same and bool(key) and given_scheme.lower() == scheme
+    return is_same and bool(key)
 
 
 def _key_holder(headers: Headers, keys: Iterable[str | None], scheme: str) -> str | None:
@@ -87,7 +94,7 @@ class Access:
             holder = _key_holder(headers, (*self.api_keys, self.admin_key), "bearer")
             is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in OPEN_PATHS
             if not holder and not is_open:
-                raise HttpError(401, "Send the server's key in the header `Authorization: Bearer KEY`.")
+                raise HttpError(401, "Send the server's key in the header `Authorization: Bearer KEY`, or `x-api-key`.")
             return holder or ""
         if "*" not in self.origins:
             self._check_browser(headers)
@@ -131,5 +138,5 @@ class AccessCheck:
             try:
                 scope[TENANT] = self._access.check(scope)
             except HttpError as error:
-                app = error_response(error, scope["path"])
+                app = error_response(error, Dialect.of(scope["path"]))
         await app(scope, receive, send)

@@ -20,14 +20,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from budwood import __version__
 from budwood.api import Model
 from budwood.errors import BudwoodError, UnknownAdapterError, needs_extra
-from budwood.server import openai, tgi
+from budwood.server import anthropic, openai, responses, tgi
 from budwood.server.access import PLAYGROUND, Access, AccessCheck, holds_key
+from budwood.server.anthropic_requests import CountBody, MessagesBody
 from budwood.server.bodies import TOP_LEVEL, documented, parse_body, read_bytes, validate
 from budwood.server.call import Call, Json
+from budwood.server.dialects import Dialect
 from budwood.server.errors import CLIENT_HUNG_UP, HttpError, error_response
 from budwood.server.exchange import Exchange
 from budwood.server.metrics import RequestLog
 from budwood.server.openai_requests import ChatBody, CompletionBody
+from budwood.server.responses_requests import ResponsesBody
 from budwood.server.service import Service
 from budwood.settings import MAX_QUEUE
 
@@ -74,7 +77,7 @@ def add_error_replies(app: FastAPI) -> None:
     async def answer_error(request: Request, error: Exception) -> Response:
         if isinstance(error, ClientDisconnect):
             return Response(status_code=CLIENT_HUNG_UP)
-        return error_response(error, request.scope["path"])
+        return error_response(error, Dialect.of(request.scope["path"]))
 
     for kind in (BudwoodError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, answer_error)
@@ -124,6 +127,9 @@ def _add_generation(app: FastAPI, service: Service) -> None:
     tgi_body = documented(tgi.GenerateBody, "parameters")
     add("/v1/completions", "OpenAI: complete a text", openai.CompletionCall, documented(CompletionBody, TOP_LEVEL))
     add("/v1/chat/completions", "OpenAI: answer a chat", openai.ChatCall, documented(ChatBody, TOP_LEVEL))
+    add("/v1/responses", "OpenAI: the Responses API", responses.ResponsesCall, documented(ResponsesBody))
+    add("/v1/messages", "Anthropic: answer a chat", anthropic.MessagesCall, documented(MessagesBody))
+    add("/v1/messages/count_tokens", "Anthropic: count a chat's tokens", anthropic.CountCall, documented(CountBody))
     add("/generate", "TGI: generate", tgi.GenerateCall, tgi_body)
     add("/generate_stream", "TGI: stream", tgi.GenerateStreamCall, tgi_body)
     add("/", "TGI: generate, in an array or as a stream", tgi.RootCall, tgi_body)

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import pydantic
@@ -98,6 +100,38 @@ def validate(shape: type[Shape], body: object) -> Shape:
         first = error.errors()[0]
         field = str(first["loc"][0]) if first["loc"] else None
         raise RequestError(f"{field}: {first['msg']}.", field) from error
+
+
+def items_of(value: object, field: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise RequestError(f"{field} needs a list of objects where it has {value!a:.60}.", field)
+    return value
+
+
+def text_in(content: object, text_fields: Mapping[str, str], field: str) -> str:
+    """Of a string, or of a list of typed parts. `text_fields` says where each type has its text."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in items_of(content, field):
+        text = part.get(text_fields.get(str(part.get("type")), ""))
+        if not isinstance(text, str):
+            message = f"{field} has a part of the type {part.get('type')!a:.60}, and this model reads only text."
+            raise RequestError(message, field)
+        texts.append(text)
+    return "\n".join(texts)
+
+
+@contextmanager
+def naming_fields(their_names: Mapping[str, str]) -> Iterator[None]:
+    """An error names a setting as the client spelt it."""
+    try:
+        yield
+    except RequestError as error:
+        if error.field and error.field in their_names:
+            error.args = (re.sub(rf"\b{error.field}\b", their_names[error.field], str(error)),)
+            error.field = their_names[error.field]
+        raise
 
 
 def documented(shape: type[pydantic.BaseModel], settings_in: str | None = None) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """What a protocol is: a translation from a body to requests, and from their streams to a reply. It never waits."""
 
 import json
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from budwood.api import Finetune, Model, Piece, Request, Stream
 from budwood.errors import UnsafeError
+from budwood.server.dialects import Dialect
+from budwood.server.errors import describe_error
 
 Json = dict[str, Any]
 NEGLIGIBLE_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
@@ -19,6 +22,20 @@ def event(data: Json) -> str:
     return f"data: {_encode_ascii(data)}\n\n"
 
 
+def named_event(data: Json) -> str:
+    """With its `type` as the event's name."""
+    return f"event: {data['type']}\n{event(data)}"
+
+
+def error_event(error: Exception, dialect: Dialect) -> str:
+    _, described = describe_error(error, dialect)
+    return named_event(described) if dialect is Dialect.ANTHROPIC else event(described)
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
+
+
 def array(items: Iterable[Json]) -> Iterator[str]:
     """A JSON array, an item at a time."""
     yield "["
@@ -30,7 +47,7 @@ def array(items: Iterable[Json]) -> Iterator[str]:
 class Call:
     """One request's body, read by its protocol. The constructor only checks it, and is quick."""
 
-    is_openai: ClassVar[bool] = False  # which shape its errors have
+    dialect: ClassVar[Dialect] = Dialect.TGI
     adapter: Any = None  # the name, as the client gave it
     is_streamed = False
     has_grammar = False
@@ -56,3 +73,7 @@ class Call:
 
     def last_events(self, streams: Sequence[Stream]) -> Iterator[str]:
         return iter(())
+
+    def error_event(self, error: Exception) -> str:
+        """It ends a stream that has begun."""
+        return error_event(error, self.dialect)

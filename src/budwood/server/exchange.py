@@ -12,9 +12,10 @@ from budwood.api import Stream, divided
 from budwood.errors import UnsafeError
 from budwood.server.access import TENANT
 from budwood.server.bodies import parse_body, read_bytes
-from budwood.server.call import Call, Json, event
+from budwood.server.call import Call, Json
 from budwood.server.capacity import Seat, check_size
-from budwood.server.errors import describe_error, error_response
+from budwood.server.dialects import Dialect
+from budwood.server.errors import error_response
 from budwood.server.metrics import LOG_NOTE
 from budwood.server.service import Lane, Service
 
@@ -33,7 +34,7 @@ class Exchange:
         self._seat = seat
         self._scope = scope
         self._send = send
-        self._is_openai = scope["path"].startswith("/v1/")
+        self._dialect = Dialect.of(scope["path"])
         self._has_begun_reply = False
 
     async def run(self, protocol_for: ProtocolChoice, receive: Receive) -> None:
@@ -50,7 +51,7 @@ class Exchange:
         except Exception as error:
             if self._has_begun_reply:  # so the connection is dropped, and the client sees that the reply is cut
                 raise
-            await error_response(error, "/v1/" if self._is_openai else "/")(self._scope, receive, self._send)
+            await error_response(error, self._dialect)(self._scope, receive, self._send)
         finally:
             self._finish()
 
@@ -76,7 +77,7 @@ class Exchange:
     def _read(self, protocol_for: ProtocolChoice, data: bytes) -> Call:
         body = parse_body(data)
         protocol = protocol_for(body)
-        self._is_openai = protocol.is_openai
+        self._dialect = protocol.dialect
         return protocol(body)
 
     async def _reply(self, call: Call, streams: list[Stream], has_large_body: bool) -> None:
@@ -111,8 +112,7 @@ class Exchange:
                     await self._write_all(call.refusal_events(stream, place, refusal))
             last = "".join(call.last_events(streams))
         except Exception as error:
-            _, described = describe_error(error, self._is_openai)
-            last = event(described)
+            last = call.error_event(error)
         await self._end(last.encode())
 
     async def _begin(self, headers: dict[str, str]) -> None:

@@ -1,13 +1,13 @@
 """OpenAI's completions and chat completions."""
 
-import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from budwood.api import Finetune, Model, Piece, Request, Stream
+from budwood.api import Finetune, Model, PartMaker, Piece, Request, Stream
 from budwood.errors import UnsafeError
-from budwood.server.bodies import validate
-from budwood.server.call import Call, Json, array, encode, event
+from budwood.server.bodies import naming_fields, validate
+from budwood.server.call import Call, Json, array, encode, event, new_id
+from budwood.server.dialects import Dialect
 from budwood.server.openai_choices import ChatChoice, Choice, TextChoice
 from budwood.server.openai_requests import Body, ChatBody, CompletionBody
 from budwood.settings import GRAMMARS
@@ -16,20 +16,19 @@ DONE = "data: [DONE]\n\n"
 
 
 class _OpenAiCall(Call):
-    is_openai = True
+    dialect = Dialect.OPENAI
 
     def _read(self, body: Body, given: Json, choice_type: type[Choice]) -> None:
         self._body = body
-        with body.naming_own_fields():
-            self._options = body.options()
+        self._options = body.options()
         self.adapter = body.model
         self.is_streamed = bool(body.stream)
-        self.has_grammar = any(self._options.get(name) for name in (*GRAMMARS, "tool_choice"))
+        self.has_grammar = any(self._options.get(name) for name in (*GRAMMARS, "tools"))
         self.fields = given
         self._streams_usage = bool((body.stream_options or {}).get("include_usage"))
         self._choices: dict[int, Choice] = {}  # those being streamed, by index
         self._head: Json = {
-            "id": f"{choice_type.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{choice_type.id_prefix}-{new_id()}",
             "object": choice_type.streamed_kind if self.is_streamed else choice_type.kind,
             "created": int(time.time()),
         }
@@ -39,7 +38,7 @@ class _OpenAiCall(Call):
 
     def prepare(self, model: Model, finetune: Finetune, tenant: str) -> list[Request]:
         self._head["model"] = finetune.name
-        with self._body.naming_own_fields():
+        with naming_fields(self._body.field_names()):
             prompts = self._body.prompts()
             maker = model.request_maker(finetune, self._options, tenant)
             return [maker.make(prompt) for prompt in prompts]
@@ -92,10 +91,15 @@ class ChatCall(_OpenAiCall):
     def __init__(self, body: Json) -> None:
         checked = validate(ChatBody, body)
         self._read(checked, body, ChatChoice)
-        self._allows_several_calls = checked.parallel_tool_calls is not False
+        self._shows_reasoning = checked.include_reasoning is not False
+
+    def prepare(self, model: Model, finetune: Finetune, tenant: str) -> list[Request]:
+        requests = super().prepare(model, finetune, tenant)
+        PartMaker(requests[0])  # the first imports the parser, which must not hold up the event loop
+        return requests
 
     def _new_choice(self, stream: Stream) -> Choice:
-        return ChatChoice(stream, self.is_streamed, self._allows_several_calls)
+        return ChatChoice(stream, self.is_streamed, self._shows_reasoning)
 
 
 def _indexes(stream: Stream, place: int) -> range:

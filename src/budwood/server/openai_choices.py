@@ -1,12 +1,11 @@
 """One choice of an OpenAI reply. It takes pieces, all at once or as they come, so streamed and whole replies agree."""
 
 import codecs
-import json
 import secrets
 from dataclasses import asdict
 from typing import ClassVar
 
-from budwood.api import Piece, Score, Stream, ToolCall
+from budwood.api import ArgumentsPart, CallStart, PartMaker, Piece, Score, Stream, TextPart
 from budwood.errors import UnsafeError
 from budwood.server.call import NEGLIGIBLE_LOGPROB, Json
 
@@ -87,12 +86,12 @@ class ChatChoice(Choice):
     streamed_kind = "chat.completion.chunk"
     id_prefix = "chatcmpl"
 
-    def __init__(self, stream: Stream, is_streamed: bool, allows_several_calls: bool) -> None:
+    def __init__(self, stream: Stream, is_streamed: bool, shows_reasoning: bool) -> None:
         self._request = stream.request
-        self._parser = stream.request.reply_parser()
+        self._part_maker = PartMaker(stream.request)
         self._is_streamed = is_streamed
         self._key = "delta" if is_streamed else "message"
-        self._allows_several_calls = allows_several_calls
+        self._shows_reasoning = shows_reasoning
         self._has_begun = False
         self._call_count = 0
 
@@ -100,14 +99,17 @@ class ChatChoice(Choice):
         reason = pieces[-1].finish_reason
         message: Json = {} if self._has_begun else {"role": "assistant", "content": ""}
         self._has_begun = True
-        for part in self._parser.add("".join(piece.text for piece in pieces), last=reason is not None):
-            if not isinstance(part, ToolCall):
+        for part in self._part_maker.parts(pieces):
+            if isinstance(part, TextPart) and (part.kind == "content" or self._shows_reasoning):
                 key = MESSAGE_KEYS[part.kind]
                 message[key] = message.get(key, "") + part.text
-            elif self._allows_several_calls or not self._call_count:
-                message.setdefault("tool_calls", []).append(self._call(part))
+            elif isinstance(part, CallStart):
+                message.setdefault("tool_calls", []).append(self._new_call(part.name))
+            elif isinstance(part, ArgumentsPart):
+                more = {"index": self._call_count - 1, "function": {"arguments": ""}}
+                message.setdefault("tool_calls", [more])[-1]["function"]["arguments"] += part.text
         if self._call_count and not self._is_streamed:
-            message["content"] = message["content"].strip() or None
+            message["content"] = message["content"] or None
         return {
             self._key: message,
             "logprobs": None if self._request.settings.logprobs is None else self._logprobs(pieces),
@@ -117,8 +119,8 @@ class ChatChoice(Choice):
     def refuse(self, refusal: UnsafeError) -> Json:
         return {self._key: {"role": "assistant", "content": None, "refusal": str(refusal)}} | super().refuse(refusal)
 
-    def _call(self, call: ToolCall) -> Json:
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    def _new_call(self, name: str) -> Json:
+        function = {"name": name, "arguments": ""}
         described = {"id": secrets.token_hex()[:CALL_ID_LENGTH], "type": "function", "function": function}
         index = self._call_count
         self._call_count += 1

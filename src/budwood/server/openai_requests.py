@@ -1,24 +1,36 @@
 """OpenAI's request bodies, as budwood's options."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from budwood.errors import RequestError
+from budwood.server.structured import STRUCTURED_OUTPUTS, grammar_options, structured_outputs
 from budwood.settings import MAX_SEQUENCES, RULES, UNSUPPORTED, refuse_unsupported
 
-RENAMED = {  # theirs, with vLLM's extras: ours. Of two for one setting, the later wins.
+RENAMED = {  # theirs, with vLLM's and llama.cpp's extras: ours. Of two for one setting, the later wins.
     "max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "n": "num_return_sequences",
     "min_tokens": "min_new_tokens", "stop_token_ids": "eos_token_id", "truncate_prompt_tokens": "truncate",
-    "guided_json": "json_schema", "guided_regex": "regex", "guided_choice": "choice",
+    "guided_json": "json_schema", "guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "ebnf",
+    "grammar": "ebnf", "thinking_token_budget": "thinking_budget", "thinking_budget_tokens": "thinking_budget",
 }  # fmt: skip
 NEUTRAL = UNSUPPORTED | {  # what we lack, each with the value at which it does nothing
     "suffix": "", "functions": [], "function_call": "none", "audio": None, "modalities": ["text"],
-    "web_search_options": None, "guided_grammar": None, "structured_outputs": None, "use_beam_search": False,
-    "continue_final_message": False, "include_stop_str_in_output": False, "watermark": False,
+    "web_search_options": None, "use_beam_search": False, "include_stop_str_in_output": False, "watermark": False,
+    "structural_tag": None, "chat_template": None,
 }  # fmt: skip
+OWN_NAMES = {
+    *RULES.keys() - {"logprobs", "prompt_logprobs"}, "raw", "tools", "tool_choice", "parallel_tool_calls",
+    "chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message",
+}  # fmt: skip
+
+
+def extra_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What every route under /v1/ takes: our options by their own names, and the peers' names for them."""
+    refuse_unsupported(given, NEUTRAL | {"best_of": given.get("n", 1)})
+    options = {name: given[name] for name in given.keys() & OWN_NAMES}
+    return options | {ours: given[theirs] for theirs, ours in RENAMED.items() if theirs in given}
 
 
 class Body(BaseModel):
@@ -29,51 +41,27 @@ class Body(BaseModel):
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
 
     def prompts(self) -> list[Any]:
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
         given = {name: value for name, value in self if value is not None}
-        refuse_unsupported(given, NEUTRAL | {"best_of": given.get("n", 1)})
-        own = given.keys() & {*RULES, "raw", "tools", "tool_choice", "chat_template_kwargs"}
-        options = {name: given[name] for name in own - {"logprobs", "prompt_logprobs"}}
-        options |= {ours: given[theirs] for theirs, ours in RENAMED.items() if theirs in given}
+        options = extra_options(given) | structured_outputs(self.structured_outputs or {})
         if (self.n or 1) > 1 and "num_beams" not in given:
             options.setdefault("do_sample", True)
-        return options | _grammar_options(self.response_format or {"type": "text"})
+        return options | grammar_options(self.response_format, "response_format")
 
-    @contextmanager
-    def naming_own_fields(self) -> Iterator[None]:
-        """An error names a setting as the client spelt it."""
-        try:
-            yield
-        except RequestError as error:
-            given = {name for name, value in self if value is not None}
-            names = {"inputs": "prompt" if "prompt" in given else "messages"}
-            if self.response_format:
-                names["json_schema"] = "response_format"
-            names |= {ours: theirs for theirs, ours in RENAMED.items() if theirs in given}
-            if error.field not in names:
-                raise
-            their_name = names[error.field]
-            raise RequestError(str(error).replace(error.field, their_name), their_name) from error
-
-
-def _grammar_options(asked: Mapping[str, Any]) -> dict[str, Any]:
-    kind = asked.get("type")
-    nested = asked.get("json_schema")
-    if kind == "text":
-        return {}
-    if kind in ("json_object", "json"):  # huggingface_hub sends its schema as `value`
-        return {"json_schema": asked.get("value") or {"type": "object"}}
-    if kind == "json_schema" and isinstance(nested, Mapping) and nested.get("schema") is not None:
-        return {"json_schema": nested["schema"]}
-    if kind == "regex" and asked.get("value") is not None:
-        return {"regex": asked["value"]}
-    raise RequestError(
-        "response_format is text, json_object, json_schema with its schema, or regex.", "response_format"
-    )
+    def field_names(self) -> dict[str, str]:
+        """The client's, for ours."""
+        given = {name for name, value in self if value is not None}
+        names = {"inputs": "prompt" if "prompt" in given else "messages"}
+        if self.structured_outputs:
+            names |= {ours: f"structured_outputs.{theirs}" for theirs, ours in STRUCTURED_OUTPUTS.items()}
+        if self.response_format:
+            names["json_schema"] = "response_format"
+        return names | {ours: theirs for theirs, ours in RENAMED.items() if theirs in given}
 
 
 class CompletionBody(Body):
@@ -101,7 +89,10 @@ class ChatBody(Body):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def prompts(self) -> list[Any]:
         return [self.messages]
@@ -109,8 +100,11 @@ class ChatBody(Body):
     def options(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs set to true.", "top_logprobs")
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return super().options() | {
-            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-            "chat_template_kwargs": effort | (self.chat_template_kwargs or {}),
-        }
+        options = super().options() | {"logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+        last = self.messages[-1]
+        says_how_to_end = self.add_generation_prompt is not None or "add_generation_prompt" in (
+            self.chat_template_kwargs or {}
+        )
+        if last.get("role") == "assistant" and not last.get("tool_calls") and not says_how_to_end:
+            options.setdefault("continue_final_message", True)  # as TGI does
+        return options

@@ -1,122 +1,85 @@
 """Chat messages to the text of a prompt."""
 
-import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache
+import secrets
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from budwood.errors import RequestError
+from budwood.text import rewrites
+from budwood.text.chat_template import PROBE, QUESTION, ChatTemplate
 from budwood.text.codec import Codec
-from budwood.text.templates import CHAT, render
+from budwood.text.fitting import find_fitting
+from budwood.text.messages import Message
+from budwood.text.replies.formats import ReplyFormat
+from budwood.text.replies.markers import Markers
+from budwood.text.tool_listing import ToolListing, list_tools
 
-Message = dict[str, Any]
-ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")
-MAX_MESSAGES = 4096
-PROBE = "2718281828"  # text to look for in what a template renders
-TOOLS_NOTE = (
-    "You can call these functions:\n{tools}\n\nTo call one, answer with"
-    ' <tool_call>{{"name": "the name", "arguments": {{...}}}}</tool_call> and nothing else.'
-)
-
-
-def read_messages(given: Sequence[Any]) -> list[Message]:
-    """Checked messages whose content is a string, as text models' templates expect."""
-    if not 0 < len(given) <= MAX_MESSAGES:
-        raise RequestError(f"messages must hold 1 to {MAX_MESSAGES} messages.", "messages")
-    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(given)]
-
-
-def _read_message(given: object, where: str) -> Message:
-    if not isinstance(given, Mapping) or given.get("role") not in ROLES:
-        raise RequestError(f"{where} needs a role, which is one of {', '.join(ROLES)}.", "messages")
-    message = {key: value for key, value in given.items() if value is not None}
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise RequestError(f"{where} has content that is not text, and this model reads only text.", "messages")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise RequestError(f"{where} needs its content as a string.", "messages")
-    if calls := message.pop("tool_calls", None):
-        try:
-            message["tool_calls"] = [call | {"function": _read_call(call["function"])} for call in calls]
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            raise RequestError(f"Each tool call in {where} needs a name and JSON arguments.", "messages") from error
-    role = "system" if message["role"] == "developer" else message["role"]
-    return message | {"role": role, "content": content}
-
-
-def _read_call(function: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = function["arguments"]
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments or "{}")
-    return {"name": function["name"], "arguments": arguments}
+_CUT = f"cut{secrets.token_hex(8)}"  # marks the end of a message that is to be continued
 
 
 class ChatFormat:
-    def __init__(self, templates: Mapping[str, str], codec: Codec) -> None:
+    def __init__(
+        self, templates: Mapping[str, str], codec: Codec, response_template: Mapping[str, Any] | None = None
+    ) -> None:
         self.templates = templates
         self._codec = codec
+        self._response_template = response_template
+        self.default = ChatTemplate(templates.get("default", ""), codec.special_tokens)
+        self._for_tools = self.default
+        if "tool_use" in templates:
+            self._for_tools = ChatTemplate(templates["tool_use"], codec.special_tokens)
 
-    def render(self, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any]) -> str:
+    @cached_property
+    def markers(self) -> Markers:
+        """With the format of its replies. The template decides that, since fine-tunes change templates."""
+        source = "".join(self.templates.values())
+        return Markers(self._codec, ReplyFormat.choose(source, self._for_tools.probed, self._response_template))
+
+    @cached_property
+    def can_think(self) -> bool:
+        opening = self.markers.format.thinking.opening.strip()
+        is_known = opening in self.default.source or self._codec.tokenizer.token_to_id(opening) is not None
+        return is_known or bool(self.default.thinking_switches) or self.default.takes_effort
+
+    def render(
+        self, messages: list[Message], tools: list[Any] | None, variables: Mapping[str, Any], continues: bool = False
+    ) -> str:
+        """With `continues`, the text ends within the last message."""
         if "default" not in self.templates:
             raise RequestError("This model has no chat template. Send plain text, or give it a recipe.", "messages")
-        source = self.templates.get("tool_use" if tools else "default", self.templates["default"])
-        if "tool_calls" not in source:
-            messages = [_spell_out_calls(message) for message in messages]
-        if tools and "tools" not in source:
-            listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            messages = with_system(messages, TOOLS_NOTE.format(tools=listed))
-        values = {"add_generation_prompt": True, "documents": None, **variables, **self._codec.special_tokens}
-        values["tools"] = tools
-        if messages[0]["role"] == "system" and len(messages) > 1 and not self._shows_system(source, values):
-            system, first, *rest = messages
-            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        return self._render(source, values, messages)
+        template = self._for_tools if tools else self.default
+        reply_format = self.markers.format
+        listing = list_tools(template, reply_format.calls, tools, variables) if tools else ToolListing()
+        variables = {**variables, "tools": listing.variable}
+        if continues:
+            variables["add_generation_prompt"] = False
+            messages = [*messages[:-1], _marked_for_cut(messages[-1])]
 
-    def _render(self, source: str, values: dict[str, Any], messages: list[Message]) -> str:
-        if _takes_parts(source):
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-        return render(CHAT, source, values | {"messages": messages})
+        messages = listing.added_to(messages)
+        if any(message["role"] not in ("system", "user") for message in messages):
+            messages = rewrites.results_in_order(rewrites.with_ids(messages, template.takes_only_short_ids))
+            messages = rewrites.reasoning_under(template.reasoning_field, reply_format.thinking, messages)
+        text = find_fitting(template, reply_format.calls, messages, variables).render(template, messages, variables)
+        return _cut(text) if continues else text
 
-    def _shows_system(self, source: str, values: dict[str, Any]) -> bool:
-        """Some templates refuse a system message, and some drop it."""
-        probe = [{"role": "system", "content": PROBE}, {"role": "user", "content": "Hello"}]
-        with suppress(RequestError):
-            return PROBE in self._render(source, values, probe)
-        return False
-
-    def end_of_turn(self) -> list[int]:
-        """The control token that the template puts right after an assistant's text, if any."""
-        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PROBE}]
-        with suppress(RequestError):
-            _, _, after = self.render(probe, tools=None, variables={"add_generation_prompt": False}).partition(PROBE)
-            following = self._codec.encode(after.lstrip())
-            if following and following[0] in self._codec.controls:
-                return [following[0]]
-        return []
+    def end_ids(self) -> set[int]:
+        """The control token that the template puts right after an assistant's text, and those that end calls."""
+        answer = {"role": "assistant", "content": PROBE}
+        _, _, after = self.default.attempt([QUESTION, answer], add_generation_prompt=False).partition(PROBE)
+        following = self._codec.encode(after.lstrip())[:1]
+        return {token for token in following if token in self._codec.controls} | self.markers.end_ids
 
 
-@lru_cache(256)
-def _takes_parts(source: str) -> bool:
-    """Some templates show content only if it is a list of parts, and drop a string in silence."""
-
-    def shows(content: str | list[dict[str, str]]) -> bool:
-        with suppress(RequestError):
-            values = {"messages": [{"role": "user", "content": content}], "bos_token": "", "eos_token": ""}
-            return PROBE in render(CHAT, source, values)
-        return False
-
-    return not shows(PROBE) and shows([{"type": "text", "text": PROBE}])
+def _marked_for_cut(message: Message) -> Message:
+    if "tool_calls" in message:
+        raise RequestError("A message with tool calls cannot be continued.", "continue_final_message")
+    return message | {"content": f"{message['content']}{_CUT} "}
 
 
-def with_system(messages: list[Message], text: str) -> list[Message]:
-    if messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
-
-
-def _spell_out_calls(message: Message) -> Message:
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-    return message | {"content": message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)}
+def _cut(text: str) -> str:
+    """A template that strips a message would strip the space after the mark, and then the space before it goes too."""
+    before, found, after = text.rpartition(_CUT)
+    if not found:
+        raise RequestError("The chat template changes the last message, so it cannot be continued.", "messages")
+    return before if after.startswith(" ") else before.rstrip()

@@ -14,7 +14,7 @@ _BARRED = re.compile(r"<[|｜](?P<name>.*)[|｜]>")
 # A merged model does not say which tokens its training added. These are the names that bases come with.
 _NAMES_OF_BASES = re.compile(
     r"""
-    (reserved|unused|placeholder|place_holder|dummy|extra|rsvd).* | (fim|im|tool|tools|python|vision|tts)_.*
+    (reserved|unused|placeholder|place_holder|dummy|extra|rsvd).* | /?(fim|im|tool|tools|python|vision|tts)_.*
     | (image|img|video|audio|box|quad|object_ref)(_(start|end|pad|split|sep|bos|eos|thumbnail|row_.*))?
     | (begin|start|end)_?of_?(text|sentence|turn|role|prompt|plugin|cite) | (start|end)_header_id | eo[stm](_id)? | bos
     | /?(system|user|assistant|tool|observation) | start | end | message | channel | call | return | constrain

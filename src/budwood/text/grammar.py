@@ -4,7 +4,7 @@ import copy
 import json
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from budwood.engine.sampling import ranked_ids
+from budwood.errors import RequestError
 from budwood.settings import Settings
 from budwood.text.codec import Codec
 from budwood.text.grammar_source import GrammarSource, unusable
@@ -58,8 +59,21 @@ class Compiler:
         weakref.finalize(self, self._trial.close)
 
     @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return _matching_tokenizer(self._codec)
+
+    @cached_property
     def _remembered(self) -> Callable[[GrammarSource, str], Compiled]:
-        return lru_cache(REMEMBERED_GRAMMARS)(partial(_compile, _matching_tokenizer(self._codec), self._trial))
+        return lru_cache(REMEMBERED_GRAMMARS)(partial(_compile, self._tokenizer, self._trial))
+
+    def tokenize(self, data: bytes) -> list[int]:
+        """As the continuation of a text, so with no space put before it."""
+        return self._tokenizer.tokenize_bytes(data)
+
+    def validate(self, json_text: str, schema: Mapping[str, Any], subject: str, setting: str) -> None:
+        """`subject` begins the error's sentence."""
+        if fault := self._trial.fault(json_text, schema):
+            raise RequestError(f"{subject} withheld: {fault}", setting)
 
     def compile(self, source: GrammarSource, tenant: str) -> Compiled:
         """Tenants share nothing, since timing would show that another had sent the same grammar."""
@@ -154,6 +168,14 @@ class Grammar:
         self._ask(lambda matcher: matcher.consume_token(token))
         self._tokens.append(token)
         return self._matcher.is_stopped()
+
+    def skip(self, tokens: list[int]) -> bool:
+        """Takes tokens that were written without it, if it allows them all."""
+        if self._ask(lambda matcher: matcher.validate_tokens(tokens)) < len(tokens):
+            return False
+        self._ask(lambda matcher: matcher.consume_tokens(tokens))
+        self._tokens += tokens
+        return True
 
     def fork(self) -> "Grammar":
         twin = copy.copy(self)

@@ -1,15 +1,17 @@
-"""A schema, a regular expression or a list of choices as llguidance's grammar, within the limits on its size."""
+"""A schema, a regular expression, choices or EBNF as llguidance's grammar, within the limits on its size."""
 
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
 from budwood.errors import RequestError, first_line
 from budwood.settings import Settings
+from budwood.text.schemas import for_grammar
 
 MAX_CHARACTERS = 1_100_000  # the largest list of choices just fits
 MAX_OPERATORS = 2000  # in one pattern. One token can cost their number squared, which llguidance's own limits miss.
@@ -19,6 +21,7 @@ MAX_FORCED_CHARACTERS = 65_536
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 # Free white space lets a small model write nothing else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LENIENCE = {"lenient": True, "coerce_one_of": True}  # what that leaves out is validated afterwards
 
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _OPERATOR = re.compile(r"[?*+{(]")
@@ -26,7 +29,7 @@ _LEAST_COUNT = re.compile(r"\{\s*(\d{1,12})")
 
 
 class GrammarSource(NamedTuple):
-    setting: str  # json_schema, regex or choice
+    setting: str  # the one that asked for it
     lark: str
 
 
@@ -36,36 +39,47 @@ def unusable(setting: str, cause: str) -> RequestError:
 
 def grammar_source(settings: Settings) -> GrammarSource | None:
     if settings.regex:
-        return _checked("regex", f"/{regex_to_lark(settings.regex, '')}/", [settings.regex])
+        return checked_source("regex", f"start: /{regex_to_lark(settings.regex, '')}/", [settings.regex])
     if settings.choice:
-        return _checked("choice", " | ".join(json.dumps(one, ensure_ascii=False) for one in settings.choice), [])
+        choices = " | ".join(json.dumps(one, ensure_ascii=False) for one in settings.choice)
+        return checked_source("choice", f"start: {choices}", [])
+    if settings.ebnf:
+        try:
+            lark = any_to_lark(settings.ebnf)
+        except Exception as error:  # the converter raises plain exceptions
+            raise unusable("ebnf", first_line(error)) from error
+        return checked_source("ebnf", lark, [lark])
     if settings.json_schema is None:
         return None
+    return checked_source("json_schema", f"start: {json_rule(settings.json_schema)}", patterns_in(settings.json_schema))
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
     try:
-        style = JSON_STYLE | settings.json_schema.get("x-guidance", {})
-        rule = "%json " + json.dumps(settings.json_schema | {"x-guidance": style}, allow_nan=False)
-        patterns = [*_patterns_in(settings.json_schema), *map(str, style.values())]
+        style = JSON_STYLE | LENIENCE | schema.get("x-guidance", {})
+        return "%json " + json.dumps(for_grammar(schema) | {"x-guidance": style}, allow_nan=False)
     except (ValueError, TypeError, RecursionError) as error:
         raise unusable("json_schema", first_line(error)) from error
-    return _checked("json_schema", rule, patterns)
 
 
-def _patterns_in(schema: Any) -> Iterator[str]:
+def patterns_in(schema: Any) -> Iterator[str]:
     if isinstance(schema, list):
         for item in schema:
-            yield from _patterns_in(item)
+            yield from patterns_in(item)
     elif isinstance(schema, dict):
         if isinstance(schema.get("pattern"), str):
             yield schema["pattern"]
         if isinstance(schema.get("patternProperties"), dict):
             yield from map(str, schema["patternProperties"])
+        if isinstance(schema.get("x-guidance"), dict):
+            yield from map(str, schema["x-guidance"].values())
         if isinstance(schema.get("minLength"), int | float):
             yield f".{{{int(schema['minLength'])}}}"
-        yield from _patterns_in(list(schema.values()))
+        yield from patterns_in(list(schema.values()))
 
 
-def _checked(setting: str, rule: str, patterns: list[str]) -> GrammarSource:
-    if len(rule) > MAX_CHARACTERS:
+def checked_source(setting: str, lark: str, patterns: Iterable[str]) -> GrammarSource:
+    if len(lark) > MAX_CHARACTERS:
         raise unusable(setting, f"it has more than {MAX_CHARACTERS} characters.")
     options = ""
     for pattern in patterns:
@@ -75,4 +89,4 @@ def _checked(setting: str, rule: str, patterns: list[str]) -> GrammarSource:
         repeats = math.prod(max(1, int(count)) for count in _LEAST_COUNT.findall(bare))
         if repeats * len(pattern) > MAX_FORCED_CHARACTERS:
             options = NO_FORCING
-    return GrammarSource(setting, f"{options}start: {rule}")
+    return GrammarSource(setting, options + lark)

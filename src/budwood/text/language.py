@@ -18,7 +18,8 @@ from budwood.text.slices import split_off_end
 
 def _content(description: Description) -> tuple[object, ...]:
     """What a `Language` is made from, beyond what its base's key covers."""
-    return description.tokenizer, description.special_tokens, description.chat_templates, description.config
+    templates = description.chat_templates, description.response_template
+    return description.tokenizer, description.special_tokens, templates, description.config
 
 
 class Language:
@@ -29,12 +30,12 @@ class Language:
     def __init__(self, description: Description, base: "Language | None") -> None:
         self.description = description
         self.codec: Codec = Codec(description, base.codec if base else None)
-        self.chat = ChatFormat(description.chat_templates, self.codec)
+        self.chat = ChatFormat(description.chat_templates, self.codec, description.response_template)
         self.literal = Literal(self.codec)
         self.grammars = Compiler(self.codec)
         self.tokens = TokenIndex(self.codec, shows_controls=False)
         self.tokens_with_controls = TokenIndex(self.codec, shows_controls=True)
-        self.end_ids = set(self.chat.end_of_turn())
+        self.end_ids = self.chat.end_ids()
         if self.codec.eos_id is not None:
             self.end_ids.add(self.codec.eos_id)
 
@@ -57,7 +58,10 @@ class Language:
                 return base
             templates = description.chat_templates or base.description.chat_templates
             with_tokenizer = description if description.tokenizer else base.description
-            description = with_tokenizer._replace(chat_templates=templates)
+            response_template = description.response_template
+            if templates == base.description.chat_templates:
+                response_template = response_template or base.description.response_template
+            description = with_tokenizer._replace(chat_templates=templates, response_template=response_template)
             if _content(description) == _content(base.description):
                 return base
         key = cache.digest(_content(description), (base.description if base else description).key, base is None)

@@ -24,50 +24,13 @@ class Tools:
     definitions: list[Any]
     argument_schemas: dict[str, Any]  # of the functions that may be called
     required: bool
-
-    def schema(self) -> dict[str, Any]:
-        """Of one call."""
-        places = {name: f"tool{index}" for index, name in enumerate(self.argument_schemas)}
-        calls = [
-            {
-                "type": "object",
-                "properties": {"name": {"const": name}, "arguments": {"$ref": f"#/$defs/{place}"}},
-                "required": ["name", "arguments"],
-                "additionalProperties": False,
-            }
-            for name, place in places.items()
-        ]
-        closed = {"type": "object", "additionalProperties": False}
-        definitions = {
-            place: closed | _moved(self.argument_schemas[name], f"#/$defs/{place}") for name, place in places.items()
-        }
-        return {"anyOf": calls, "$defs": definitions}
-
-    def read_calls(self, value: Any) -> list[ToolCall]:
-        """The calls in a JSON value that the model wrote. Empty unless all of it is calls."""
-        calls = []
-        for item in value if isinstance(value, list) else [value]:
-            arguments = item.get("arguments", item.get("parameters", {})) if isinstance(item, dict) else None
-            if not isinstance(arguments, dict) or str(item.get("name")) not in self.argument_schemas:
-                return []
-            calls.append(ToolCall(item["name"], arguments))
-        return calls
-
-
-def _moved(schema: Any, root: str) -> Any:
-    """The schema as it reads at `root` within a larger one: its references to itself start there."""
-    if isinstance(schema, list):
-        return [_moved(item, root) for item in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    moved = {key: _moved(value, root) for key, value in schema.items()}
-    reference = schema.get("$ref")
-    if isinstance(reference, str) and reference.startswith("#"):
-        moved["$ref"] = root + reference.removeprefix("#")
-    return moved
+    allows_several: bool  # calls in one reply
+    strict_names: frozenset[str]  # of the functions whose arguments must match their schema
 
 
 def _function(tool: object, field: str) -> Mapping[str, Any]:
+    if isinstance(tool, Mapping) and tool.get("type") not in (None, "function"):
+        raise RequestError(f"{field} takes only functions, not {tool['type']!a:.60}.", field)
     function = tool.get("function") if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f'{field} needs the form {{"type": "function", "function": {{"name": ...}}}}.', field)
@@ -76,18 +39,30 @@ def _function(tool: object, field: str) -> Mapping[str, Any]:
     return function
 
 
-def read_tools(tools: object, choice: object) -> Tools | None:
+def read_tools(tools: object, choice: object, allows_several: bool = True) -> Tools | None:
     if tools is not None and (not isinstance(tools, list) or len(tools) > MAX_TOOLS):
         raise RequestError(f"tools must be a list of at most {MAX_TOOLS}.", "tools")
     definitions = tools or []
-    functions = [_function(tool, "tools") for tool in definitions]
-    schemas = {function["name"]: function.get("parameters") or {} for function in functions}
-    is_required = choice not in (None, "auto", "none")
-    if choice == "none" or not (schemas or is_required):
+    functions = {function["name"]: function for function in (_function(tool, "tools") for tool in definitions)}
+    if choice == "none" or (not functions and choice in (None, "auto")):
         return None
-    if is_required and choice != "required":
-        name = _function(choice, "tool_choice")["name"]
-        schemas = {name: schemas[name]} if name in schemas else {}
-    if not schemas:
+
+    names = list(functions)
+    is_required = choice not in (None, "auto")
+    if isinstance(choice, Mapping) and isinstance(allowed := choice.get("allowed_tools"), Mapping):
+        listed = allowed.get("tools")
+        names = [_function(tool, "tool_choice")["name"] for tool in listed] if isinstance(listed, list) else []
+        is_required = allowed.get("mode") == "required"
+    elif is_required and choice != "required":
+        names = [_function(choice, "tool_choice")["name"]]
+        allows_several = False
+    if not names or not functions.keys() >= set(names):
         raise RequestError("tool_choice asks for a function that is not in tools.", "tool_choice")
-    return Tools(definitions=definitions, argument_schemas=schemas, required=is_required)
+    is_narrowed = len(set(names)) < len(functions)  # only a grammar keeps the model from the others
+    return Tools(
+        definitions=definitions,
+        argument_schemas={name: functions[name].get("parameters") or {} for name in names},
+        required=is_required,
+        allows_several=allows_several,
+        strict_names=frozenset(name for name in names if is_required or is_narrowed or functions[name].get("strict")),
+    )
