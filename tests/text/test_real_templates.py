@@ -136,12 +136,10 @@ def test_what_a_template_shows_is_rendered_as_transformers_does(chatter, finetun
 def test_required_calls_are_in_the_models_own_format(chatter, finetune, name):
     options = {"adapter": finetune, "tools": TOOLS, "reasoning_effort": "none", "temperature": 1, "max_new_tokens": 900}
     opening = finetune.codec.decode(as_the_template_writes(name, finetune.codec, WEATHER)).split("</think>")[-1]
-    for seed in range(1):
-        result = chatter.generate(chat("Hi"), tool_choice=TOOLS[0], seed=seed, **options)
-        assert len(result.tool_calls) == 1, repr(result.text)
-        [call] = result.tool_calls
-        jsonschema.validate(call.arguments, Weather.model_json_schema())
-        assert result.text[:6] == opening.lstrip()[:6] or name == "gptoss"
+    result = chatter.generate(chat("Hi"), tool_choice=TOOLS[0], seed=len(name), **options)
+    [call] = result.tool_calls
+    jsonschema.validate(call.arguments, Weather.model_json_schema())
+    assert result.text[:6] == opening.lstrip()[:6] or name == "gptoss"  # there the channel may come first
 
     calls = finetune.language.chat.markers.format.calls
     wanted = [TIME_CALL] * (1 if calls.between is None else 2)

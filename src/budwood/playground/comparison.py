@@ -77,6 +77,8 @@ async def _read(stream: Stream, side: Side) -> None:
             if piece.sequence == 0:
                 side.text += piece.text
         result = await stream.aresult()
+        if not stream.request.plan.markers.texts.keys().isdisjoint(result.token_ids[:-1]):
+            side.text = result.content  # the text goes back to the model, where its markers would be plain text
     except BudwoodError as error:
         side.note = str(error)
         side.failed = True

@@ -24,6 +24,7 @@ import llguidance
 CPU_SECONDS = 0.5
 MEMORY_BYTES = 200_000_000
 STACK_BYTES = 2 * 2**20  # a quarter of a thread's, and enough for about 500 `$ref`s in a chain
+PYTHON_FRAMES = 3000  # validation takes a few for each of those
 MAX_LEXER_STATES = 40_000  # about 20 MB
 LIMITS = llguidance.LLParserLimits(max_lexer_states=MAX_LEXER_STATES, verbose_errors=False)
 
@@ -135,6 +136,7 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # macOS takes no such limit, and there the limit on time bounds the memory
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
+    sys.setrecursionlimit(PYTHON_FRAMES)
     threading.stack_size(STACK_BYTES)
     threading.excepthook = lambda _: os.abort()  # such as MemoryError
     threading.Thread(target=_try_each_line).start()
