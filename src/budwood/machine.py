@@ -4,6 +4,8 @@ import math
 import mmap
 import os
 import re
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import psutil
 from budwood.errors import BudwoodError
 
 CGROUP = Path("/sys/fs/cgroup")
+PROCESSORS = Path("/sys/devices/system/cpu")
 PREFIX_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -24,8 +27,29 @@ def _limits(*names: str) -> list[int]:
     return numbers if all(number > 0 for number in numbers) else []
 
 
+def _core_of(processor: int) -> str:
+    """A name that the hyperthreads of one core share."""
+    try:
+        return (PROCESSORS / f"cpu{processor}/topology/thread_siblings_list").read_text()
+    except OSError:  # some sandboxes hide the topology
+        return str(processor)
+
+
+def _physical_cores() -> int:
+    """Hyperthreads share the units that the kernels already fill. Apple's efficiency cores would hold up each step."""
+    if hasattr(os, "sched_getaffinity"):
+        return len({_core_of(processor) for processor in os.sched_getaffinity(0)})
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]  # macOS has it from version 12 on
+        fastest_cores = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+        if fastest_cores.isdigit():
+            return int(fastest_cores)
+    return psutil.cpu_count(logical=False) or 1
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Physical cores, within the affinity mask and a container's quota."""
+    cores = _physical_cores()
     limit = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     if not limit:
         return cores
