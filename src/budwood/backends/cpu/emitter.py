@@ -300,6 +300,9 @@ def emit_tiles(tiles: Iterable[Tile], isa: Isa) -> ir.Module:
         signature = tile_signature(tile)
         kind = ir.FunctionType(NATIVE_TYPES[signature.result], [NATIVE_TYPES[name] for name in signature.parameters])
         function = ir.Function(module, kind, signature.symbol)
+        # Or a spilled vector may lie across two pages, and by the luck of its stack a thread runs at half speed.
+        function.attributes.alignstack = isa.lanes * FLOAT_BYTES
+        function.attributes.add("nounwind")  # llvmlite writes the alignment only beside some other attribute
         builder = ir.IRBuilder(function.append_basic_block())
         returned = tile(Emitter(builder, isa), *(Value(builder, argument) for argument in function.args))
         if returned is None:
