@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import time
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import budwood
 from benchmarks import fixtures
 from benchmarks.limits import limits
 from benchmarks.workloads import SAMPLED
-from budwood.backends.cpu.pool import Pool
+from budwood.backends.cpu.pool import Walk
 from budwood.backends.interface import Chunk, PageKind
 from budwood.backends.operations import Attention
 from budwood.decoder.modules import HEAD
@@ -73,51 +74,49 @@ def time_part(plan, part=None):
         own_part = "head" if index >= len(plan.steps) - HEAD_STEPS else PARTS.get(step.kernel, "norms")
         if part in (None, own_part):
             steps.append(step)
-    pool = Pool(plan.isa, steps, threads=usable_cores(), scratch_bytes=plan.scratch_bytes)
-    elapsed = milliseconds(pool.run)
-    pool.close()
+    walk = Walk(plan.isa, steps, threads=usable_cores(), scratch_bytes=plan.scratch_bytes)
+    elapsed = milliseconds(walk.run)
+    walk.close()
     return elapsed
+
+
+@contextmanager
+def batch_of(model, case, adapter_names):
+    """Each sequence has its own tokens, so that they choose different experts. Its context is not computed."""
+    runner = model.base.runner
+    random = np.random.default_rng(0)
+    chunks = []
+    for name in adapter_names:
+        cache = runner.open(model.adapters.get(name).adapter, tenant="")
+        tokens = random.integers(100, 5000, case.context + case.rows).tolist()
+        for start in range(0, case.context, runner.max_rows):
+            cache.reserve(len(tokens))
+            cache.end_step(Chunk(cache, tokens[start : min(start + runner.max_rows, case.context)], start))
+        cache.reserve(len(tokens))
+        for kind in runner.memory.pools.keys() - {PageKind.RECURRENT}:
+            for page in cache.pages(kind):  # untouched pages would all be one page of zeros
+                runner.decoder.program.copy_page(kind, source=page - 1, target=page)
+        chunks.append(Chunk(cache, tokens[case.context :], case.context, scored_rows=case.scored_rows))
+    yield chunks
+    for chunk in chunks:
+        chunk.cache.free()
 
 
 def measure(model, case):
     """Milliseconds, by part."""
     decoder = model.base.runner.decoder
     plan = decoder.program.plan
-    runner = model.base.runner
-    random = np.random.default_rng(0)
-    caches = []
-
-    def runs(adapter_names):
-        """Each sequence has its own tokens, so that they choose different experts. Its context is not computed."""
-        while caches:
-            caches.pop().free()
-        chunks = []
-        for name in adapter_names:
-            cache = runner.open(model.adapters.get(name).adapter, tenant="")
-            caches.append(cache)
-            tokens = random.integers(100, 5000, case.context + case.rows).tolist()
-            for start in range(0, case.context, runner.max_rows):
-                cache.reserve(len(tokens))
-                cache.end_step(Chunk(cache, tokens[start : min(start + runner.max_rows, case.context)], start))
-            cache.reserve(len(tokens))
-            for kind in runner.memory.pools.keys() - {PageKind.RECURRENT}:
-                for page in cache.pages(kind):  # untouched pages would all be one page of zeros
-                    decoder.program.copy_page(kind, source=page - 1, target=page)
-            chunks.append(Chunk(cache, tokens[case.context :], case.context, scored_rows=case.scored_rows))
-        return chunks
-
-    decoder.forward(runs(["base"] * case.sequences))
-    times = {part: time_part(plan, part) for part in ("matmul", "attention", "norms", "head")}
-    adapted = runs([f"a{index % case.adapters}" for index in range(case.sequences)])
-    scores = decoder.forward(adapted)[0].scores[0].copy()
-    times["adapters"] = time_part(plan, "matmul") - times["matmul"]
-    native = time_part(plan)
-    whole = milliseconds(lambda: decoder.forward(adapted))
+    with batch_of(model, case, ["base"] * case.sequences) as chunks:
+        decoder.forward(chunks)
+        times = {part: time_part(plan, part) for part in ("matmul", "attention", "norms", "head")}
+    with batch_of(model, case, [f"a{index % case.adapters}" for index in range(case.sequences)]) as chunks:
+        scores = decoder.forward(chunks)[0].scores[0].copy()
+        times["adapters"] = time_part(plan, "matmul") - times["matmul"]
+        native = time_part(plan)
+        whole = milliseconds(lambda: decoder.forward(chunks))
     times["sampling"] = case.sequences * milliseconds(
         lambda: draw(candidates(scores, Settings(**SAMPLED)), 1), seconds=0.05
     )
-    for cache in caches:
-        cache.free()
     times["Python"] = whole - native
     times["step"] = whole + times["sampling"]
     return times

@@ -17,11 +17,12 @@ from budwood.backends.cpu.constants import (
     SUMMARY_BYTES,
     TILE_QUERIES,
 )
-from budwood.backends.cpu.kv_kernels import attention_at, key_bytes, keys_in, query_at, sequences_at
+from budwood.backends.cpu.kv_kernels import attention_at, key_bytes, keys_in, query_at, sequences_at, store_head
 from budwood.backends.cpu.native import floats, helper, int64s, partial_bytes, record_reader, tiles, value_bytes
 from budwood.backends.cpu.records import Address, AttentionArguments, QueryBlock, Split, Summary
 from budwood.backends.cpu.row_kernels import slot_of_row
 from budwood.backends.interface import PAGE_TOKENS
+from budwood.checkpoints.quantize import GROUP
 
 block_at = record_reader(QueryBlock)
 split_at = record_reader(Split)
@@ -140,6 +141,22 @@ def attend_apart(arguments: Address, scratch: Address, first: int, end: int, fin
     return 0
 
 
+@helper
+def _pack_outputs(op: AttentionArguments, block: QueryBlock, kv_head: int) -> None:
+    head_groups = op.group_heads * op.head_size // GROUP  # of one KV head
+    first_group = kv_head * head_groups
+    for row in range(block.first_row, block.first_row + block.row_count):
+        tiles.pack_groups(
+            op.out + row * op.out_row_bytes + first_group * GROUP * FLOAT_BYTES,
+            first_group=first_group,
+            end_group=first_group + head_groups,
+            packed=op.out_packed,
+            groups=op.kv_heads * head_groups,
+            row=row,
+            for_nibbles=op.packs_for_nibbles,
+        )
+
+
 def attend(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
     """An item is one KV head for a block. The scratch holds the scores, the total so far, and one span's partial."""
     op = attention_at(arguments)
@@ -155,6 +172,10 @@ def attend(arguments: Address, scratch: Address, first: int, end: int, finished:
         total_summaries = total + query_count * query_bytes
         total_end = total_summaries + query_count * SUMMARY_BYTES
         own_partial = (total_end + CACHE_LINE_BYTES - 1) // CACHE_LINE_BYTES * CACHE_LINE_BYTES
+
+        if not sequences.rows_stored_apart:
+            for row in range(block.first_row, block.first_row + block.row_count):
+                store_head(op, row, kv_head, scratch)
 
         for index in range(query_count * op.padded_size):
             floats(total)[index] = 0
@@ -202,6 +223,8 @@ def attend(arguments: Address, scratch: Address, first: int, end: int, finished:
             factor = np.float32(1) / summary_at(total_summaries, query).weight
             for dimension in range(op.head_size):
                 out[dimension] = weighted[dimension] * factor
+        if op.out_packed:
+            _pack_outputs(op, block, kv_head)
     return 0
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from budwood.backends.cpu.isa import Isa, choose_isa
 from budwood.backends.cpu.layout import dense_panels, pad, quantized_panels
 from budwood.backends.cpu.plan import Buffer, Plan
-from budwood.backends.cpu.pool import Pool
+from budwood.backends.cpu.pool import Walk
 from budwood.backends.cpu.recorder import Recorder
 from budwood.backends.cpu.tables import Table
 from budwood.backends.interface import Forward, PagedChunk, PageKind, Patch, StateLayout
@@ -28,7 +28,7 @@ class CpuProgram:
         self._outputs = outputs
         self._threads = threads
         self._base = Table.of_base(base, plan.sites, plan.isa, plan.float_type)
-        self._pool = Pool(plan.isa, plan.steps, threads=threads, scratch_bytes=plan.scratch_bytes)
+        self._walk = Walk(plan.isa, plan.steps, threads=threads, scratch_bytes=plan.scratch_bytes)
         self._memories: dict[PageKind, mmap.mmap] = {}
         self._pages: dict[PageKind, np.ndarray] = {}  # uint8 [pages, page bytes]
         page_bytes = {kind: size + PAGE_GAP_BYTES for kind, size in plan.page_bytes.items()}
@@ -52,24 +52,29 @@ class CpuProgram:
         return self._base.patched(patch)
 
     def run(self, inputs: np.ndarray, chunks: Sequence[PagedChunk]) -> list[np.ndarray]:
-        plan = self.plan
         self._fill_inputs(inputs)
+        self.describe(chunks, self._threads)
+        self._walk.run()
+        if self._walk.closed:
+            raise EngineError("The model is closed.")
+        scored_rows = self.plan.scored_rows
+        return [
+            output.values[: scored_rows.count if output.rows is scored_rows else len(inputs), : output.width]
+            for output in self._outputs
+        ]
+
+    def describe(self, chunks: Sequence[PagedChunk], threads: int) -> None:
+        """Fills the plan's tables. `threads` decides only how finely the work is cut, and never a result."""
+        plan = self.plan
         tables = [cast(Table, chunk.cache.patched or self._base) for chunk in chunks]
-        plan.all_rows.describe([chunk.row_count for chunk in chunks], tables)
-        plan.scored_rows.describe([chunk.scored_rows for chunk in chunks], tables)
+        plan.all_rows.describe([chunk.row_count for chunk in chunks], tables, threads)
+        plan.scored_rows.describe([chunk.scored_rows for chunk in chunks], tables, threads)
         sources = scored_sources(chunks)
         plan.scored_rows.sources[: len(sources)] = sources
         for sequences in plan.sequences.values():
-            sequences.describe(chunks, self._threads)
+            sequences.describe(chunks, threads)
         if PageKind.RECURRENT in self._pages:
             plan.recurrences.describe(chunks, self._pages[PageKind.RECURRENT])
-        self._pool.run()
-        if self._pool.closed:
-            raise EngineError("The model is closed.")
-        return [
-            output.values[: len(sources) if output.rows is plan.scored_rows else len(inputs), : output.width]
-            for output in self._outputs
-        ]
 
     def _fill_inputs(self, inputs: np.ndarray) -> None:
         taken = 0
@@ -79,7 +84,7 @@ class CpuProgram:
                 taken += width
 
     def close(self) -> None:
-        self._pool.close()
+        self._walk.close()
 
 
 class CpuBackend:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from budwood.backends.cpu.constants import PACKED_ROWS, SHRINK_ROWS
+from budwood.backends.cpu.constants import MOST_SHRINK_SLICES, PACKED_ROWS, SHRINK_ROWS
 from budwood.backends.cpu.layout import aligned
-from budwood.backends.cpu.records import Address, Band, RowFields, Stretch, dtype_of
+from budwood.backends.cpu.records import Address, Band, Cut, RowFields, Stretch, dtype_of
 from budwood.backends.cpu.tables import Table
+
+LINEAR_ITEMS_A_THREAD = 12  # a thread may idle for one item at a step's end
 
 
 class Record:
@@ -29,6 +31,9 @@ class Record:
                 self._targets[name] = value
                 value = value.address if isinstance(value, Record) else value.ctypes.data
             self._record[name] = value
+
+    def __getitem__(self, field: str) -> int:
+        return int(self._record[field])
 
     def address_of(self, field: str) -> Address:
         return self._memory[field].ctypes.data
@@ -70,12 +75,32 @@ class Rows(Record):
         self.capacity = capacity
         self._lanes = lanes
         self._shrunk_vectors = 0  # that `shrunk` has room for
+        self._cuts: dict[int, Record] = {}  # by the strips of a linear
+
+    def cut_for(self, strips: int) -> Record:
+        """The `Cut` of linears with so many strips of outputs."""
+        return self._cuts.setdefault(strips, Record(Cut))
+
+    def _plan_cuts(self, rows: int, most_bands: int, threads: int) -> None:
+        """Each piece reads the weights again, so there are no more than the threads need."""
+        self.set(most_bands=most_bands)
+        bands = max(1, most_bands)
+        band_blocks = -(-rows // (bands * PACKED_ROWS))
+        wanted_items = LINEAR_ITEMS_A_THREAD * threads if threads > 1 else 1
+        for strips, cut in self._cuts.items():
+            pieces = min(band_blocks, -(-wanted_items // (bands * strips)))
+            cut.set(pieces=pieces, most_pieces=pieces * most_bands)
 
     def _plan_shrinking(self, rank_vectors: int, most_blocks: int) -> None:
         if rank_vectors > self._shrunk_vectors:
-            shrunk = aligned(np.zeros((self.capacity, rank_vectors * self._lanes), np.float32))
+            shrunk = aligned(np.zeros((MOST_SHRINK_SLICES, self.capacity, rank_vectors * self._lanes), np.float32))
             self._shrunk_vectors = rank_vectors
-            self.set(shrunk=shrunk, shrunk_row_bytes=shrunk.strides[0])
+            self.set(
+                shrunk=shrunk,
+                shrunk_slice_bytes=shrunk.strides[0],
+                shrunk_row_bytes=shrunk.strides[1],
+                slices_done=np.zeros((self.capacity, rank_vectors), np.int64),
+            )
         self.set(rank_vectors=rank_vectors, most_shrink_items=most_blocks * rank_vectors)
 
 
@@ -87,10 +112,10 @@ class RoutedRows(Rows):
         self._experts = experts
         self._chosen = chosen
 
-    def plan(self, shares: Sequence[_Share]) -> None:
+    def plan(self, shares: Sequence[_Share], threads: int) -> None:
         copies = self._chosen * sum(share.row_count for share in shares)
         adapted_copies = self._chosen * sum(share.row_count for share in shares if share.expert_rank_vectors)
-        self.set(most_bands=min(self._experts, copies))
+        self._plan_cuts(copies, most_bands=min(self._experts, copies), threads=threads)
         most_vectors = max((share.expert_rank_vectors for share in shares), default=0)
         self._plan_shrinking(most_vectors, most_blocks=adapted_copies)
 
@@ -104,6 +129,7 @@ class BatchRows(Rows):
         self.set(sources=self.sources)
         self.count = 0
         self._shares: list[_Share] = []
+        self._threads = 0
         self._routed: dict[tuple[int, int], RoutedRows] = {}
 
     def routed(self, experts: int, chosen: int) -> RoutedRows:
@@ -111,16 +137,17 @@ class BatchRows(Rows):
             self._routed[experts, chosen] = RoutedRows(self.capacity, experts, chosen, self._lanes)
         return self._routed[experts, chosen]
 
-    def describe(self, row_counts: Sequence[int], tables: Sequence[Table]) -> None:
-        """Both have an entry for each chunk."""
+    def describe(self, row_counts: Sequence[int], tables: Sequence[Table], threads: int) -> None:
+        """Both lists have an entry for each chunk."""
         shares = [
             _Share(count, table.address, table.rank_vectors, table.expert_rank_vectors)
             for count, table in zip(row_counts, tables, strict=True)
             if count
         ]
-        if shares == self._shares:  # the usual case while decoding
+        if shares == self._shares and threads == self._threads:  # the usual case while decoding
             return
         self._shares = shares
+        self._threads = threads
         stretches: list[_Stretch] = []
         shrink_blocks: list[_Stretch] = []
         end_row = 0
@@ -138,8 +165,9 @@ class BatchRows(Rows):
         self._stretches[: len(stretches)] = stretches
         self._shrink_blocks[: len(shrink_blocks)] = shrink_blocks
         band_count = min(1, self.count)
-        self.set(count=self.count, band_count=band_count, most_bands=band_count, shrink_block_count=len(shrink_blocks))
+        self.set(count=self.count, band_count=band_count, shrink_block_count=len(shrink_blocks))
+        self._plan_cuts(self.count, most_bands=band_count, threads=threads)
         most_vectors = max((share.rank_vectors for share in shares), default=0)
         self._plan_shrinking(most_vectors, most_blocks=len(shrink_blocks))
         for routed in self._routed.values():
-            routed.plan(shares)
+            routed.plan(shares, threads)

@@ -6,6 +6,7 @@ FLOAT_BYTES = 4
 HALF_BYTES = 2  # float16 and bfloat16
 INT64_BYTES = 8
 CACHE_LINE_BYTES = 64
+CURSOR_BYTES = 2 * CACHE_LINE_BYTES  # an int64 that threads write, with a gap: processors fetch lines in pairs
 
 # How a matrix's values are stored. The kinds from INT8 on are quantised.
 # SPLIT_NIBBLES have a scale for each half of a group, which is a power of two and takes one byte.
@@ -29,6 +30,9 @@ RUN_NOTES_OFFSET = PACKED_CODE_BYTES + PACKED_ROWS * NOTE_BYTES
 PACKED_GROUP_BYTES = RUN_NOTES_OFFSET + PACKED_ROWS * RUNS * RUN_NOTE_BYTES
 
 SHRINK_ROWS = 8  # that share one pass over an adapter's `down`
+# That product is summed in slices of the inputs, which threads can share. They depend on the width alone.
+SHRINK_SLICE_GROUPS = 8  # the fewest in a slice: less than a microsecond of work
+MOST_SHRINK_SLICES = 8
 DELTA_VECTORS = 4  # of values in one panel of a delta net's matrix; so a panel's width divides GROUP
 
 # `activated_linear` keeps, for each row, one group of outputs from each of its two parts in the thread's scratch.
@@ -59,6 +63,16 @@ def value_bytes(kind: int) -> int:
 def partial_bytes(queries: int, padded_size: int) -> int:
     """A partial is attention over some positions: float32 [queries, padded_size], then a summary for each query."""
     return queries * (padded_size * FLOAT_BYTES + SUMMARY_BYTES)
+
+
+def share_start(share: int, shares: int, items: int) -> int:
+    """The first item of one of a step's shares."""
+    return items * share // shares
+
+
+def claim_size(items_left: int, largest_claim: int) -> int:
+    """Half of what is left in a share, so that other threads can take the rest, and all end together."""
+    return max(1, min(largest_claim, items_left // 2))
 
 
 def symbol_of(name: str) -> str:

@@ -152,16 +152,20 @@ def _store_key_and_value(op: AttentionArguments, row: int, kv_head: int, scratch
         )
 
 
+@helper
+def store_head(op: AttentionArguments, row: int, kv_head: int, scratch: Address) -> None:
+    """The queries are laid out for `attend`, and the key and value stored."""
+    _lay_out_queries(op, row, kv_head, room=scratch)
+    if op.stores_kv:
+        _store_key_and_value(op, row, kv_head, scratch)
+
+
 def store(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
-    """An item is one KV head of one row: its queries are laid out for `attend`, its key and value stored."""
+    """An item is one KV head of one row."""
     op = attention_at(arguments)
     row_count = rows_at(op.rows).count
     for item in range(first, end):
-        kv_head = item // row_count
-        row = item % row_count
-        _lay_out_queries(op, row, kv_head, room=scratch)
-        if op.stores_kv:
-            _store_key_and_value(op, row, kv_head, scratch)
+        store_head(op, row=item % row_count, kv_head=item // row_count, scratch=scratch)
     return 0
 
 

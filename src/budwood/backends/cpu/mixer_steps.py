@@ -10,6 +10,7 @@ from budwood.backends.cpu.plan import UNLIMITED, Buffer, Plan, Step, zeros
 from budwood.backends.cpu.sequences import AttentionShape, Sequences
 from budwood.backends.interface import PAGE_TOKENS, RECURRENT_GUESSES, PageKind
 from budwood.backends.operations import Attention, Convolution, DeltaNet, Rotary, Vector
+from budwood.checkpoints.quantize import GROUP
 
 # A mixer's items differ widely in cost, so a thread takes few at once.
 ATTENTION_CLAIM = 8
@@ -99,7 +100,10 @@ class MixerSteps:
         if growth := attention.query_growth:
             arguments.set(growth_rate=growth.rate, growth_period_tokens=growth.period_tokens)
 
-        plan.add_row_step("store", arguments, qkv.rows, items_per_row=shape.kv_heads)
+        if shape.group_heads * attention.head_size % GROUP == 0:
+            out.packer = arguments
+
+        plan.steps.append(Step("store", arguments, sequences.address_of("rows_stored_apart"), shape.kv_heads))
         for kernel, count_field in (("attend_apart", "split_count"), ("attend", "block_count")):
             counter = sequences.address_of(count_field)
             plan.steps.append(Step(kernel, arguments, counter, shape.kv_heads, largest_claim=ATTENTION_CLAIM))

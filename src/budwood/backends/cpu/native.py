@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from budwood.backends.cpu import constants, matmul_tiles, records, row_tiles
+from budwood.backends.cpu import constants, matmul_tiles, records, row_tiles, wait_tiles
 from budwood.backends.cpu.constants import INT64_BYTES
 from budwood.backends.cpu.emitter import F32, I8, I16, I32, I64, NATIVE_TYPES, Tile, tile_signature
 from budwood.backends.cpu.records import Address
@@ -24,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 Layout = TypeVar("Layout", covariant=True)
 Intrinsic = Callable[..., Any]  # callable only in a kernel, where Numba checks the types
 
-TILES: tuple[Tile, ...] = (*matmul_tiles.TILES, *row_tiles.TILES)
+TILES: tuple[Tile, ...] = (*matmul_tiles.TILES, *row_tiles.TILES, *wait_tiles.TILES)
 OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions and no allocation, so no run-time library
 _NUMBA_TYPES = {I64: types.int64, F32: types.float32, ir.VoidType(): types.void}
 
@@ -75,6 +75,7 @@ def _declare(tile: Tile) -> Intrinsic:
 tiles = ModuleType("tiles")  # Numba resolves a module's attributes while it compiles
 vars(tiles).update({tile.__name__: _declare(tile) for tile in TILES})
 yield_core = types.ExternalFunction("sched_yield", types.int32())
+sleep_microseconds = types.ExternalFunction("usleep", types.int32(types.uint32))
 value_bytes = helper(constants.value_bytes)
 partial_bytes = helper(constants.partial_bytes)
 
@@ -125,6 +126,7 @@ def atomic_load(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 @_instruction(types.int64(types.int64, types.int64))
 def atomic_add(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> ir.Value:
+    """Gives what the counter held before."""
     return builder.atomic_rmw("add", _counter(builder, address), amount, ordering="acq_rel")
 
 

@@ -1,5 +1,6 @@
 """A recorded forward pass: a list of kernels with their arguments, and the memory that they work in."""
 
+import ctypes
 import math
 import weakref
 from collections import defaultdict
@@ -33,6 +34,11 @@ class Step(NamedTuple):
     items_per_count: int = 1
     largest_claim: int = UNLIMITED
     overlaps: bool = False
+
+    @property
+    def item_count(self) -> int:
+        """In the batch that was described last."""
+        return ctypes.c_int64.from_address(self.counter).value * self.items_per_count
 
 
 class _Memory(NamedTuple):
@@ -107,8 +113,8 @@ class Plan:
         weakref.finalize(buffer, spare.append, memory)
         return buffer
 
-    def add_row_step(self, kernel: str, arguments: Record, rows: Rows, items_per_row: int = 1) -> None:
-        self.steps.append(Step(kernel, arguments, counter=rows.address_of("count"), items_per_count=items_per_row))
+    def add_row_step(self, kernel: str, arguments: Record, rows: Rows) -> None:
+        self.steps.append(Step(kernel, arguments, counter=rows.address_of("count")))
 
     def need_scratch(self, size_bytes: int) -> None:
         self.scratch_bytes = max(self.scratch_bytes, size_bytes)

@@ -125,13 +125,15 @@ class Recorder(Operations):
         if activation:
             kernel = "activated_linear"
             out = plan.buffer(kernel, x.rows, linear.outputs[0])
-            band_items = out.groups
+            strips = out.groups
         else:
             kernel = "linear"
             out = plan.buffer(kernel, x.rows, *linear.outputs)
-            band_items = -(-(int(columns[-2]) + linear.outputs[-1]) // plan.isa.panel_width)
+            strips = -(-(int(columns[-2]) + linear.outputs[-1]) // plan.isa.panel_width)
         activation_bytes = plan.max_rows * constants.ACTIVATION_ROW_BYTES
         plan.need_scratch(activation_bytes + x.groups * plan.isa.panel_width * (GROUP + constants.HALF_BYTES))
+        shrink_slices = max(1, min(constants.MOST_SHRINK_SLICES, x.groups // constants.SHRINK_SLICE_GROUPS))
+        cut = x.rows.cut_for(strips)
         arguments = Record(
             records.LinearArguments,
             rows=x.rows,
@@ -143,7 +145,9 @@ class Recorder(Operations):
             inputs=linear.inputs,
             groups=x.groups,
             part_columns=columns,
-            band_items=band_items,
+            shrink_slices=shrink_slices,
+            strips=strips,
+            cut=cut,
             room_offset_bytes=activation_bytes,
             out=out.values,
             out_row_bytes=out.row_bytes,
@@ -156,10 +160,8 @@ class Recorder(Operations):
             arguments.set(activation=constants.ACTIVATIONS.index(activation))
         if activation:
             out.packer = arguments
-        plan.steps.append(Step("shrink", arguments, counter=x.rows.address_of("most_shrink_items")))
-        plan.steps.append(
-            Step(kernel, arguments, counter=x.rows.address_of("most_bands"), items_per_count=band_items, overlaps=True)
-        )
+        plan.steps.append(Step("shrink", arguments, x.rows.address_of("most_shrink_items"), shrink_slices))
+        plan.steps.append(Step(kernel, arguments, cut.address_of("most_pieces"), items_per_count=strips, overlaps=True))
         return out
 
     def experts(self, x: Buffer, router_logits: Buffer, experts: Experts) -> Buffer:

@@ -8,7 +8,7 @@ from typing import NamedTuple, NewType, get_type_hints
 
 import numpy as np
 
-from budwood.backends.cpu.constants import CACHE_LINE_BYTES, FLOAT_BYTES, INT64_BYTES
+from budwood.backends.cpu.constants import CURSOR_BYTES, FLOAT_BYTES, INT64_BYTES
 
 Address = int
 Spaced = NewType("Spaced", int)  # followed by a gap, so that threads do not fight over its cache line
@@ -16,7 +16,7 @@ Spaced = NewType("Spaced", int)  # followed by a gap, so that threads do not fig
 _STORAGE = {  # the NumPy type, and the bytes up to the next field
     int: (np.int64, INT64_BYTES),
     float: (np.float32, FLOAT_BYTES),
-    Spaced: (np.int64, 2 * CACHE_LINE_BYTES),  # processors fetch lines in pairs
+    Spaced: (np.int64, CURSOR_BYTES),
 }
 
 
@@ -61,8 +61,10 @@ class RowFields:
     shrink_block_count: int
     most_shrink_items: int
     rank_vectors: int  # the most that any of the rows' adapters needs
-    shrunk: Address  # [rows, rank_vectors * lanes]: the rows' products with `Slot.down`
+    shrunk: Address  # [slices, rows, rank_vectors * lanes]: products with `Slot.down`. The first slice gets their sum.
     shrunk_row_bytes: int
+    shrunk_slice_bytes: int
+    slices_done: Address  # int64 [shrink_block_count, rank_vectors]: all 0 between steps
     sources: Address  # int64 [rows]: for a scored row, its number among all rows
 
 
@@ -74,6 +76,13 @@ class Band:
     first_stretch: int
     end_stretch: int
     expert: int
+
+
+class Cut:
+    """How each band's rows are cut into pieces, where a linear has too few outputs to keep all threads busy."""
+
+    pieces: int  # of each band
+    most_pieces: int  # of all bands
 
 
 class Stretch:
@@ -88,6 +97,7 @@ class Stretch:
 class SequenceFields:
     positions: Address  # int64 [rows]
     row_pages: Address  # int64 [rows]: the page that takes each row's key and value
+    rows_stored_apart: int  # all of them, by `store`; or 0, and `attend` stores each block's own
     blocks: Address  # QueryBlock [block_count]
     block_count: int
     splits: Address  # Split [split_count]
@@ -234,7 +244,9 @@ class LinearArguments:
     inputs: int
     groups: int  # of inputs
     part_columns: Address  # int64 [parts + 1]: where each part starts, and where the last ends
-    band_items: int
+    shrink_slices: int
+    strips: int  # of outputs: panels, or groups if activated
+    cut: Address  # Cut
     room_offset_bytes: int  # in the scratch, of room for one panel
     out: Address  # [rows, the parts side by side, each padded to whole groups], or one part wide if activated
     out_row_bytes: int
@@ -322,6 +334,8 @@ class AttentionArguments:
     max_rows: int
     out: Address  # [rows, heads * head_size]
     out_row_bytes: int
+    out_packed: Address  # only if each KV head's outputs are whole groups
+    packs_for_nibbles: int
     kv_kind: int
     layer_offset_bytes: int  # within a page
     kv_heads: int
@@ -356,6 +370,23 @@ class StepFields:
     items_per_count: int
     largest_claim: int  # the most items that a thread takes at once
     overlaps: int  # 1 if it may start before the step before it has finished
+
+
+class PlanFields:
+    steps: Address  # StepFields [step_count]
+    step_count: int
+    scratches: Address  # uint8 [threads, scratch_bytes]
+    scratch_bytes: int
+    closing: int
+
+
+class RunningStep:
+    """A step that has items in the latest run."""
+
+    kernel: Address
+    arguments: Address
+    largest_claim: int
+    ready_ticket: int  # it may start once those before this are finished
     first_ticket: int
     end_ticket: int
 
@@ -363,10 +394,11 @@ class StepFields:
 class PoolFields:
     """Tickets number all items of all runs, and never go back."""
 
-    next_ticket: Spaced  # the first that no thread has claimed
-    finished: Spaced  # how many items are done
+    done_items: Spaced  # that threads have reported
+    finished: Spaced  # the end ticket of the last step that is done
     end_ticket: int  # of the latest run
-    steps: Address  # StepFields [step_count]
-    step_count: int
+    plan: Address  # PlanFields, of the latest run
+    steps: Address  # RunningStep []
+    cursors: Address  # for each share, CURSOR_BYTES apart: the ticket after the last that was claimed from it
     threads: int
-    closing: Spaced
+    closing: int

@@ -20,6 +20,7 @@ from budwood.backends.interface import PagedChunk, PageKind
 from budwood.backends.rows import row_places, scored_ends
 
 ITEMS_A_THREAD = 4  # with fewer, some threads would idle while others finish
+FEWEST_BLOCK_QUERIES = 16  # smaller blocks would spend their time on reading KV
 
 
 class AttentionShape(NamedTuple):
@@ -47,7 +48,7 @@ class Sequences(Record):
         shape = self._shape
         if shape.only_scored_rows:
             chunks = scored_ends(chunks)
-        block_rows = max(1, BLOCK_QUERIES // shape.group_heads)
+        block_rows = self._block_rows(chunks, threads)
         pages: list[int] = []
         blocks: list[QueryBlock] = []
         chunk_row = 0
@@ -69,6 +70,16 @@ class Sequences(Record):
         self.set(block_count=len(blocks), pages=np.array(pages, np.int64), split_count=0)
         if threads > 1 and len(blocks) * shape.kv_heads < ITEMS_A_THREAD * threads:
             self._split(blocks)
+        # A block can store its own rows, which saves a step, unless another item reads them.
+        blocks_read_each_other = any(chunk.row_count > block_rows for chunk in chunks)
+        self.set(rows_stored_apart=chunk_row if blocks_read_each_other or self["split_count"] else 0)
+
+    def _block_rows(self, chunks: Sequence[PagedChunk], threads: int) -> int:
+        """Blocks are made smaller where even their single spans would be too few for the threads."""
+        shape = self._shape
+        row_spans = sum(chunk.row_count * -(-chunk.end_position // SPAN_TOKENS) for chunk in chunks)
+        queries = row_spans * shape.kv_heads * shape.group_heads // (ITEMS_A_THREAD * threads)
+        return max(1, min(max(queries, FEWEST_BLOCK_QUERIES), BLOCK_QUERIES) // shape.group_heads)
 
     def _split(self, blocks: list[QueryBlock]) -> None:
         """With too few blocks to keep the threads busy, each span becomes an item of its own."""

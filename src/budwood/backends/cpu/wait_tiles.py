@@ -1,0 +1,20 @@
+"""What a thread does between two looks at a counter."""
+
+from __future__ import annotations
+
+from llvmlite import ir
+
+from budwood.backends.cpu.emitter import I32, Emitter
+
+ARM_YIELD_HINT = 1
+
+
+def pause(e: Emitter) -> None:
+    """Tells the core that this is a spin, which saves power and leaves its units to the other hyperthread."""
+    if e.isa.family == "x86_64":
+        e.intrinsic("x86.sse2.pause", ir.VoidType())
+    elif e.isa.family == "aarch64":
+        e.intrinsic("aarch64.hint", ir.VoidType(), e.constant(ARM_YIELD_HINT, I32))
+
+
+TILES = (pause,)
