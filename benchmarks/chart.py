@@ -1,34 +1,35 @@
-"""The comparison's chart."""
+"""Draws the README's chart from the comparison's saved figures."""
 
 import json
 
 import matplotlib.pyplot as plot
 
-from benchmarks.workloads import STANDARD
+from benchmarks.compare import RESULTS
+from benchmarks.workloads import best_rate
 
 COLOURS = {"budwood": "#2f7d4f", "OpenVINO": "#8a94a6", "llama.cpp": "#c2c8d2"}
+SIZES = ("1.7B", "3B")
+WORKLOADS = ("chat", "prompt", "crowd", "fleet", "grounded", "long")
 
 
-def draw(results, target):
+def draw(target):
     plot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "budwood", "font.size": 9})
-    figure, grid = plot.subplots(2, len(STANDARD), figsize=(10, 3.2), sharey=True, layout="constrained")
-    for size, row in zip(("360M", "1.7B"), grid, strict=True):
-        engines = json.loads((results / f"{size}-nf4.json").read_text())
-        for name, axes in zip(STANDARD, row, strict=True):
-            own = "budwood, no speculation" if name == "solo" else "budwood"  # sampled text can loop
+    figure, grid = plot.subplots(len(SIZES), len(WORKLOADS), figsize=(10, 3.2), sharey=True, layout="constrained")
+    for size, row in zip(SIZES, grid, strict=True):
+        engines = json.loads((RESULTS / f"{size}-nf4.json").read_text())
+        for name, axes in zip(WORKLOADS, row, strict=True):
             rates = [
-                max(
-                    e["workloads"][name]["rate"]
-                    for key, e in engines.items()
-                    if (key == own if engine == "budwood" else key.startswith(engine)) and name in e["workloads"]
-                )
+                max(best_rate(results, name) or 0 for key, results in engines.items() if key.startswith(engine))
                 for engine in COLOURS
             ]
-            axes.bar_label(axes.barh(list(COLOURS), rates, color=list(COLOURS.values())), fmt="%.0f", padding=2)
+            bars = axes.barh(list(COLOURS), rates, color=list(COLOURS.values()))
+            axes.bar_label(bars, fmt="%.0f" if max(rates) >= 10 else "%.1f", padding=2)
             axes.set(title=f"{name}, {size}", xlim=(0, 1.3 * max(rates)), xticks=[], ylim=(2.6, -0.6))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel(
-        "Tokens a second at 4 bits, with rank-16 adapters, on 2 cores. solo is without budwood's speculation.",
-        fontsize=9,
-    )
+    figure.supxlabel("Tokens a second at 4 bits, with rank-16 adapters, on 2 cores", fontsize=9)
     figure.savefig(target, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    draw(RESULTS / "speed.svg")
+    print(RESULTS / "speed.svg")

@@ -14,12 +14,13 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from benchmarks import accuracy, fixtures, peer_setup, servers
-from benchmarks.workloads import STANDARD, measure, over_http, warm_up
+from benchmarks.workloads import STANDARD, best_rate, measure, over_http, warm_up
 from budwood.checkpoints.locate import locate
 from budwood.machine import usable_cores
 
 RESULTS = fixtures.WORK / "results"
 SLOT_STEP_TOKENS = 256  # llama.cpp rounds each slot's context up to this
+DRAFT_DEPTH = 3  # for the peers
 SPARE_TOKENS = 16  # for a start token, and guesses
 
 
@@ -68,6 +69,14 @@ def budwood(given, base, names, runs, *, options=()):
     return _served(server, lambda number: {"model": f"a{number}"} if given.adapters else {}, names, runs)
 
 
+def budwood_with_draft(given, base, names, runs):
+    import budwood as library
+
+    draft = fixtures.DRAFTS[base]
+    library.load(base, quantize=given.quantize, draft=draft).close()
+    return budwood(given, base, names, runs, options=["--draft", draft])
+
+
 def _slot_tokens(base, names, runs):
     """The context that the longest of these requests needs."""
     tokenizer = Tokenizer.from_pretrained(base)
@@ -99,6 +108,11 @@ def llama_cpp(given, base, names, runs, *, kind, options=()):
     return _joined(reports)
 
 
+def llama_cpp_with_draft(given, base, names, runs, *, kind):
+    draft = ["--spec-type", "draft-simple", "-md", peer_setup.gguf(fixtures.DRAFTS[base], kind)]
+    return llama_cpp(given, base, names, runs, kind=kind, options=[*draft, "--spec-draft-n-max", DRAFT_DEPTH])
+
+
 def _in_process(given, python, peer, arguments, names, runs):
     environment = os.environ | ({"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"} if given.avx2 else {})
     order = json.dumps([peer, arguments, names, runs], default=str)
@@ -111,8 +125,10 @@ def _in_process(given, python, peer, arguments, names, runs):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def openvino(given, base, names, runs, *, bits, lookup):
-    arguments = [peer_setup.openvino_export(base, bits), given.adapters and fixtures.adapters(base), lookup]
+def openvino(given, base, names, runs, *, bits, lookup=0, has_draft=False):
+    draft = has_draft and peer_setup.openvino_export(fixtures.DRAFTS[base], bits)
+    guesses = DRAFT_DEPTH if has_draft else lookup
+    arguments = [peer_setup.openvino_export(base, bits), given.adapters and fixtures.adapters(base), guesses, draft]
     return _in_process(given, peer_setup.openvino() / "python", "openvino", arguments, names, runs)
 
 
@@ -124,17 +140,20 @@ def transformers(given, base, names, runs):
 def _all_contenders(base, quantize):
     bits = 8 if quantize == "int8" else 4
     kind = f"Q{bits}_0"
-    plain = [name for name in STANDARD if name != "grounded"]
+    plain = [name for name in STANDARD if name not in ("grounded", "drafted")]
     own_kl = partial(accuracy.of_budwood, base, quantize)
     everyone = {
-        "budwood": Contender([Setting(budwood, list(STANDARD))], own_kl, essential=True),
+        "budwood": Contender(
+            [Setting(budwood, [*plain, "grounded"]), Setting(budwood_with_draft, ["drafted"])], own_kl, essential=True
+        ),
         "budwood, no speculation": Contender(
-            [Setting(partial(budwood, options=["--no-speculate"]), ["solo", "grounded"])], own_kl
+            [Setting(partial(budwood, options=["--no-speculate"]), ["chat", "grounded"])], own_kl
         ),
         f"OpenVINO int{bits}": Contender(
             [
-                Setting(partial(openvino, bits=bits, lookup=0), plain),
-                Setting(partial(openvino, bits=bits, lookup=8), ["solo", "grounded"]),
+                Setting(partial(openvino, bits=bits), plain),
+                Setting(partial(openvino, bits=bits, lookup=8), ["chat", "solo", "grounded"]),
+                Setting(partial(openvino, bits=bits, has_draft=True), ["drafted"]),
             ],
             partial(accuracy.of_openvino, base, bits),
             essential=True,
@@ -143,6 +162,7 @@ def _all_contenders(base, quantize):
             [
                 Setting(partial(llama_cpp, kind=kind), plain),
                 Setting(partial(llama_cpp, kind=kind, options=["--spec-type", "ngram-simple"]), ["grounded"]),
+                Setting(partial(llama_cpp_with_draft, kind=kind), ["drafted"]),
             ],
             partial(accuracy.of_llama_cpp, base, kind),
             essential=True,
@@ -150,11 +170,15 @@ def _all_contenders(base, quantize):
     }
     if bits == 4:  # the two workloads show which format is faster for memory, and which for arithmetic
         everyone["llama.cpp Q4_K_M"] = Contender(
-            [Setting(partial(llama_cpp, kind="Q4_K_M"), ["solo", "prompt"])],
+            [Setting(partial(llama_cpp, kind="Q4_K_M"), ["chat", "prompt"])],
             partial(accuracy.of_llama_cpp, base, "Q4_K_M"),
         )
-    everyone["transformers + PEFT"] = Contender([Setting(transformers, ["solo", "prompt"])], kl=None)
+    everyone["transformers + PEFT"] = Contender([Setting(transformers, ["chat", "prompt"])], kl=None)
     return everyone
+
+
+def workloads_for(given, base):
+    return [name for name in given.workloads if name != "drafted" or base in fixtures.DRAFTS]
 
 
 def contenders(given, base):
@@ -164,7 +188,7 @@ def contenders(given, base):
         if any(word in engine for word in given.skip) or (given.quick and not contender.essential):
             continue
         settings = []
-        remaining = list(given.workloads)
+        remaining = workloads_for(given, base)
         for setting in contender.settings:
             if names := [name for name in setting.workloads if name in remaining]:
                 settings.append(setting._replace(workloads=names))
@@ -203,8 +227,8 @@ def _medians(reports):
 
 
 def fastest_peer(results, name):
-    peers = [row["workloads"] for engine, row in results.items() if not engine.startswith("budwood")]
-    return max((workloads[name]["rate"] for workloads in peers if name in workloads), default=float("nan"))
+    peers = [row for engine, row in results.items() if not engine.startswith("budwood")]
+    return max(filter(None, (best_rate(row, name) for row in peers)), default=float("nan"))
 
 
 def table(results, names):
@@ -217,8 +241,8 @@ def table(results, names):
     for engine, row in results.items():
         rates = [cell(row["workloads"].get(name, {}).get("rate"), ".1f") for name in names]
         others = [cell(row["kl"], ".4f"), f"{row['peak_bytes'] / 1e9:.2f}", f"{row['start_seconds']:.1f}"]
-        solo = row["workloads"].get("solo", {})
-        latencies = [cell(solo.get("first_token_ms"), ".0f"), cell(solo.get("per_token_ms"), ".1f")]
+        chat = row["workloads"].get("chat", {})
+        latencies = [cell(chat.get("first_token_ms"), ".0f"), cell(chat.get("per_token_ms"), ".1f")]
         lines.append([engine, *rates, *others, *latencies])
     if "budwood" in results:
         own = results["budwood"]["workloads"]
@@ -229,8 +253,10 @@ def table(results, names):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", default=["360M", "1.7B"], help=", ".join(fixtures.MODELS))
-    parser.add_argument("--workloads", nargs="+", choices=STANDARD, default=list(STANDARD))
+    parser.add_argument("sizes", nargs="*", default=fixtures.STANDARD_SIZES, help=", ".join(fixtures.MODELS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=STANDARD, default=[name for name in STANDARD if name != "solo"]
+    )
     parser.add_argument("--quantize", choices=["nf4", "int8"], default="nf4")
     parser.add_argument("--adapters", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--avx2", action="store_true", help="hold every engine to AVX2")
@@ -245,12 +271,7 @@ def main():
         name = f"{size}-{given.quantize}{'' if given.adapters else '-bare'}{'-avx2' if given.avx2 else ''}"
         results = in_turns(given, fixtures.MODELS[size])
         (RESULTS / f"{name}.json").write_text(json.dumps(results))
-        print(f"\n{name}\n\n{table(results, given.workloads)}", flush=True)
-    complete = set(given.workloads) == set(STANDARD) and not given.quick and not given.skip
-    if complete and {"360M", "1.7B"} <= set(given.sizes) and name.endswith("nf4"):
-        from benchmarks.chart import draw
-
-        draw(RESULTS, RESULTS / "speed.svg")
+        print(f"\n{name}\n\n{table(results, workloads_for(given, fixtures.MODELS[size]))}", flush=True)
 
 
 if __name__ == "__main__":

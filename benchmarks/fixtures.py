@@ -9,7 +9,10 @@ from benchmarks import random_weights
 
 WORK = Path(os.environ.get("BUDWOOD_BENCHMARKS") or Path.home() / ".cache" / "budwood-benchmarks")
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+MODELS["3B"] = "HuggingFaceTB/SmolLM3-3B"
 MODELS["granite"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
+STANDARD_SIZES = ["1.7B", "3B", "granite"]
+DRAFTS = {MODELS["1.7B"]: MODELS["135M"], MODELS["360M"]: MODELS["135M"]}
 LLAMA_8B = {
     "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
     "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192,

@@ -5,7 +5,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from benchmarks.fixtures import MODELS, WORK, adapters
+from benchmarks.fixtures import MODELS, STANDARD_SIZES, WORK, adapters
 from budwood.checkpoints.locate import locate
 
 LLAMA_CPP = WORK / "llama.cpp"
@@ -88,6 +88,5 @@ def openvino_export(base, bits):
 
 
 if __name__ == "__main__":
-    for model in (MODELS["360M"], MODELS["1.7B"]):
-        gguf(model, "Q4_0"), gguf(model, "Q4_K_M"), gguf(model, "Q8_0"), gguf_adapters(model)
-        openvino_export(model, 4), openvino_export(model, 8)
+    for model in (MODELS[size] for size in STANDARD_SIZES):
+        gguf(model, "Q4_0"), gguf(model, "Q4_K_M"), gguf_adapters(model), openvino_export(model, 4)

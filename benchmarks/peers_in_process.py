@@ -11,7 +11,7 @@ from benchmarks.workloads import STANDARD, Timing, summarise
 STARTED = time.perf_counter()
 
 
-def openvino(export, adapters, lookup):
+def openvino(export, adapters, guesses, draft):
     """A batch takes one adapter, so requests are grouped by theirs: the best that a server could do with it."""
     import openvino_genai as genai
 
@@ -19,7 +19,9 @@ def openvino(export, adapters, lookup):
     loaded = [genai.AdapterConfig(genai.Adapter(file), 2.0) for file in files]
     scheduler = genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 512
-    options = ({"adapters": loaded[0]} if loaded else {}) | ({"prompt_lookup": True} if lookup else {})
+    options = ({"adapters": loaded[0]} if loaded else {}) | ({"prompt_lookup": True} if guesses and not draft else {})
+    if draft:
+        options["draft_model"] = genai.draft_model(draft, "CPU")
     if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # it would still choose bfloat16 and VNNI, and then fail
         options |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
     pipeline = genai.ContinuousBatchingPipeline(export, scheduler, "CPU", options)
@@ -28,8 +30,9 @@ def openvino(export, adapters, lookup):
     def generate(load, adapter, prompts):
         sampling = load.sampling | {"do_sample": True} if load.sampling["temperature"] else {}
         config = genai.GenerationConfig(max_new_tokens=load.new_tokens, **sampling)
-        if lookup:
-            config.num_assistant_tokens, config.max_ngram_size = lookup, 3
+        config.num_assistant_tokens = guesses
+        if guesses and not draft:
+            config.max_ngram_size = 3
         if loaded:
             config.adapters = loaded[adapter]
         inputs = [tokenizer.encode(prompt).input_ids for prompt in prompts]

@@ -14,6 +14,10 @@ MANUAL = [word for word in " ".join(dict.fromkeys(topics.values())).split() if a
 PROOFREAD = (
     "<|im_start|>user\nFix the spelling in this text and repeat it in full:\n\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
+EXPLAIN = (
+    "<|im_start|>user\nExplain this to a beginner, at length and in your own words: {}<|im_end|>\n"
+    "<|im_start|>assistant\n"
+)
 SAMPLED = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "ignore_eos": True}
 
 
@@ -24,22 +28,27 @@ class Workload(NamedTuple):
     new_tokens: int
     form: str = "{}"
     sampling: dict = SAMPLED
+    requests: int = 3  # or one for each client, if that is more
 
     def prompts(self, run):
         """(adapter number, text) pairs. No two runs or workloads share a passage."""
         chance = random.Random(f"{self[:4]} {run}")
-        starts = chance.sample(range(len(MANUAL) - self.words), max(self.clients, 3))
+        starts = chance.sample(range(len(MANUAL) - self.words), max(self.clients, self.requests))
         return [
             (i % self.adapters, self.form.format(" ".join(MANUAL[at : at + self.words]))) for i, at in enumerate(starts)
         ]
 
 
+CHAT = Workload(1, 1, 15, 128, EXPLAIN, SAMPLED | {"ignore_eos": False}, requests=4)
 STANDARD = {
+    "chat": CHAT,
+    "drafted": CHAT,  # where each engine may use a draft model
     "solo": Workload(1, 1, 20, 128),
     "prompt": Workload(1, 1, 750, 1),
     "crowd": Workload(16, 1, 100, 64),
     "fleet": Workload(16, 8, 100, 64),
     "grounded": Workload(1, 1, 110, 128, PROOFREAD, {"temperature": 0}),
+    "long": Workload(1, 1, 4200, 128, requests=1),
 }
 
 
@@ -104,3 +113,9 @@ def in_process(model, choose=lambda number: f"a{number}"):
 def warm_up(ask, adapters=8):
     for adapter in range(adapters):
         ask(Workload(1, 1, 0, 2), adapter, f"Warm up {adapter}.")
+
+
+def best_rate(results, name):
+    """From one engine's results. A draft model counts only where it helps."""
+    names = {name, "chat"} if name == "drafted" else {name}
+    return max((figures["rate"] for one, figures in results["workloads"].items() if one in names), default=None)

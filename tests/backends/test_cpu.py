@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 from support.kernel_cases import ATTENTION_CASES, KINDS, check_attention, check_linear, linear_of, matrix
 
+import budwood
 from budwood.backends.cpu.backend import CpuBackend
 from budwood.backends.cpu.isa import ISAS
-from budwood.backends.interface import Chunk, Places
+from budwood.backends.cpu.mixer_steps import MixerSteps
+from budwood.backends.interface import PAGE_TOKENS, Chunk, Places
 
 RUNNABLE = pytest.mark.parametrize("isa", [isa for isa in ISAS if isa.runs_here()], ids=lambda isa: isa.name)
+ATTENDS_IN_INTEGERS = pytest.mark.parametrize(
+    "isa", [isa for isa in ISAS if isa.runs_here() and isa.pair_intrinsic], ids=lambda isa: isa.name
+)
 
 
 @RUNNABLE
@@ -22,7 +27,30 @@ def test_norm_and_linear_with_adapters(isa, kind, activation):
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("case", ATTENTION_CASES)
 def test_paged_attention(isa, case, exact):
-    check_attention(CpuBackend(2, isa), ATTENTION_CASES[case], exact)
+    stored_in_bytes = ["values"] if isa.pair_intrinsic and not exact else []
+    check_attention(CpuBackend(2, isa), ATTENTION_CASES[case], exact, stored_in_bytes=stored_in_bytes)
+
+
+@ATTENDS_IN_INTEGERS
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_attention_with_keys_in_bytes(isa, case, monkeypatch):
+    monkeypatch.setattr(MixerSteps, "_key_code_bytes", lambda *_: 1)
+    check_attention(CpuBackend(2, isa), ATTENTION_CASES[case], exact=False, stored_in_bytes=["keys", "values"])
+
+
+@ATTENDS_IN_INTEGERS
+@pytest.mark.parametrize(
+    ("family", "quantize", "key_bytes"),
+    [("llama", "nf4", 1), ("llama", "int8", 2), ("qwen2", "nf4", 2), ("olmo2", "nf4", 2)],
+)
+def test_keys_take_one_byte_only_from_4_bit_weights_with_no_bias_or_norm(
+    isa, tiny, family, quantize, key_bytes, monkeypatch
+):
+    monkeypatch.setenv("BUDWOOD_ISA", isa.name)
+    with budwood.load(tiny.base(family), quantize=quantize) as model:
+        page_bytes = model.base.runner.decoder.program.plan.page_bytes
+    layers, kv_heads, head_size, scale_bytes = 2, 2, 32, 4
+    assert sum(page_bytes.values()) == PAGE_TOKENS * layers * kv_heads * (head_size * (key_bytes + 1) + 2 * scale_bytes)
 
 
 @RUNNABLE

@@ -112,7 +112,13 @@ def check_linear(backend, kind, activation, rounding=1e-5, quantised_rounding=0.
     program.close()
 
 
-def _attend(attention, qkv):
+def in_bytes(x):
+    """Each head's row as 8-bit codes, with one scale."""
+    step = np.abs(x).max(axis=-1, keepdims=True) / 127
+    return np.rint(x / step) * step
+
+
+def _attend(attention, qkv, stored_in_bytes):
     size = attention.head_size
     count = len(qkv)
     q, k, v = (part.reshape(count, -1, size).astype(np.float64) for part in qkv_parts(attention, qkv))
@@ -122,6 +128,8 @@ def _attend(attention, qkv):
         for x in (q, k):
             turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles) * rotary.magnitude
             x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
+    k = in_bytes(k) if "keys" in stored_in_bytes else k
+    v = in_bytes(v) if "values" in stored_in_bytes else v
     k, v = (x.repeat(attention.heads // attention.kv_heads, axis=1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k) * attention.scale
     scores = np.tanh(scores / attention.soft_cap) * attention.soft_cap if attention.soft_cap else scores
@@ -135,7 +143,7 @@ def qkv_parts(attention, qkv):
     return np.split(qkv, [queries, queries + keys], axis=1)
 
 
-def check_attention(backend, attention, exact, rounding=1e-4, length=600):
+def check_attention(backend, attention, exact, rounding=1e-4, length=600, stored_in_bytes=()):
     """Two sequences in scattered pages, in uneven chunks."""
     random = np.random.default_rng(0)
     width = (attention.heads + 2 * attention.kv_heads) * attention.head_size
@@ -160,4 +168,5 @@ def check_attention(backend, attention, exact, rounding=1e-4, length=600):
             done[i] += rows[i]
     program.close()
     for qkv, parts in zip(inputs, outputs, strict=True):
-        assert_close(np.concatenate(parts), _attend(attention, qkv), rounding if exact else max(rounding, 0.005))
+        expected = _attend(attention, qkv, stored_in_bytes)
+        assert_close(np.concatenate(parts), expected, rounding if exact else max(rounding, 0.005))

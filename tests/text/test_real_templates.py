@@ -37,7 +37,8 @@ TOOLS = [tool("get_weather", Weather.model_json_schema()), tool("get-time", TIME
 WEATHER = ToolCall(
     "get_weather",
     {
-        "city": ' Tromsø\'s "east", </tool_call> C:\\new\n{1} ', "postcode": "1234", "days": 2, "hourly": True, "note": None,
+        "city": ' Tromsø\'s "east", </tool_call> C:\\new\n{1} ', "postcode": "1234", "days": 2, "hourly": True,
+        "note": None,
         "units": ["C", "mm"], "place": {"country": "NO", "height": 3},
     },
 )  # fmt: skip

@@ -181,6 +181,15 @@ def test_it_thinks_and_then_the_answer_is_constrained(chatter, spelling):
     assert (result.reasoning, result.content, result.text) == ("No,\nmaybe.", "yes", "yes")
 
 
+def test_with_tools_a_reply_cannot_be_only_thinking(chatter):
+    codec = chatter.adapters.main.codec
+    for text in ("<think>Sunny.", "<think>Sunny.</think>\n"):
+        with saying(tokens_of(codec, text)):
+            assert chatter.generate(chat("a")).finish_reason == "stop"
+            result = chatter.generate(chat("a"), tools=TOOLS, max_new_tokens=20)
+        assert result.content or result.finish_reason == "length"
+
+
 def test_stops_are_for_the_answer(chatter):
     with saying(tokens_of(chatter.adapters.main.codec, "<think>a\nb</think>\n\nc\nd")):
         result = chatter.generate(chat("a"), stop="\n")

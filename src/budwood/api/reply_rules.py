@@ -63,9 +63,11 @@ class ReplyRules:
             return None if self._trigger else self._grammar
         if thought.phase is Phase.ANSWER and not self._trigger:
             return self._grammar
-        if not self._grammar and thought.rules.budget_tokens is None:
+        # An agent can do nothing with a reply that is only thinking, which SmolLM3 gives after one result in five.
+        owes_answer = bool(self._grammar or self._tools)
+        if not owes_answer and thought.rules.budget_tokens is None:
             return None
-        return Guidance(thought, self._grammar, self._end_ids, self._trigger)
+        return Guidance(thought, self._grammar, self._end_ids, self._trigger, owes_answer)
 
     def _first_thought(self, prompt: Prompt) -> Thought:
         thinking = self._markers.format.thinking

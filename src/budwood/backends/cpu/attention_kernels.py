@@ -17,7 +17,7 @@ from budwood.backends.cpu.constants import (
     SUMMARY_BYTES,
     TILE_QUERIES,
 )
-from budwood.backends.cpu.kv_kernels import attention_at, key_bytes, keys_in, query_at, sequences_at, store_head
+from budwood.backends.cpu.kv_kernels import attention_at, keys_in, query_at, sequences_at, store_head
 from budwood.backends.cpu.native import floats, helper, int64s, partial_bytes, record_reader, tiles, value_bytes
 from budwood.backends.cpu.records import Address, AttentionArguments, QueryBlock, Split, Summary
 from budwood.backends.cpu.row_kernels import slot_of_row
@@ -30,78 +30,140 @@ summary_at = record_reader(Summary)
 
 
 @helper
+def _score(
+    op: AttentionArguments, pages: Address, kv_head: int, count: int, queries: Address, rows: int, scores: Address
+) -> None:
+    """Of `count` positions, from the start of the first of `pages`."""
+    if op.key_code_bytes:
+        tiles.score_keys(
+            key_bytes=op.key_code_bytes,
+            pages=pages,
+            keys=keys_in(op, 0, kv_head),
+            page_bytes=sequences_at(op.sequences).page_bytes,
+            values_offset_bytes=op.values_offset_bytes,
+            count=count,
+            queries=queries,
+            rows=rows,
+            head_size=op.head_size,
+            padded_size=op.padded_size,
+            scores=scores,
+        )
+        return
+    for position in range(0, count, tiles.panel_width()):
+        keys = keys_in(op, int64s(pages)[position // PAGE_TOKENS], kv_head)
+        tiles.dense_panel(
+            kind=op.kv_kind,
+            weights=keys + position % PAGE_TOKENS * op.padded_size * value_bytes(op.kv_kind),
+            prefetch_bytes=op.values_offset_bytes,
+            x=queries,
+            x_row_bytes=op.padded_size * FLOAT_BYTES,
+            depth=op.head_size,
+            rows=rows,
+            out=scores + position * FLOAT_BYTES,
+            out_row_bytes=SCORE_ROW_BYTES,
+            accumulate=0,
+        )
+
+
+@helper
+def _weigh(
+    op: AttentionArguments, pages: Address, kv_head: int, count: int, weights: Address, rows: int, out: Address,
+    next_pages: Address, next_page_count: int, next_kv_head: int,
+) -> None:  # fmt: skip
+    """The values of the same positions. `weights` are the softened scores, which are 0 up to a page's end."""
+    query_bytes = op.padded_size * FLOAT_BYTES
+    if op.key_code_bytes:
+        page_bytes = sequences_at(op.sequences).page_bytes
+        values = keys_in(op, 0, kv_head) + op.values_offset_bytes
+        scales = weights + TILE_QUERIES * SCORE_ROW_BYTES
+        for row in range(rows):
+            own_weights = weights + row * SCORE_ROW_BYTES
+            tiles.pack_weights(own_weights, count, pages, values, page_bytes, scale=scales + row * FLOAT_BYTES)
+        tiles.weigh_values(
+            weights=weights,
+            weight_scales=scales,
+            rows=rows,
+            count=count,
+            pages=pages,
+            values=values,
+            page_bytes=page_bytes,
+            head_size=op.head_size,
+            out=out,
+            out_row_bytes=query_bytes,
+            next_pages=next_pages,
+            next_page_count=next_page_count,
+            next_keys=keys_in(op, 0, next_kv_head),
+            key_bytes=op.key_code_bytes,
+        )
+        return
+    for start in range(0, count, PAGE_TOKENS):
+        index = start // PAGE_TOKENS
+        values = keys_in(op, int64s(pages)[index], kv_head) + op.values_offset_bytes
+        next_keys = keys_in(op, int64s(next_pages)[min(index, next_page_count - 1)], next_kv_head)
+        for dimension in range(0, op.head_size, tiles.panel_width()):
+            tiles.dense_panel(
+                kind=op.kv_kind,
+                weights=values + dimension * PAGE_TOKENS * value_bytes(op.kv_kind),
+                prefetch_bytes=next_keys - values,
+                x=weights + start * FLOAT_BYTES,
+                x_row_bytes=SCORE_ROW_BYTES,
+                depth=min(PAGE_TOKENS, count - start),
+                rows=rows,
+                out=out + dimension * FLOAT_BYTES,
+                out_row_bytes=query_bytes,
+                accumulate=start,
+            )
+
+
+@helper
 def _weigh_span(
     op: AttentionArguments, block: QueryBlock, kv_head: int, span_start: int, scores: Address, partial: Address,
     next_kv_head: int, next_span_start: int,
 ) -> None:  # fmt: skip
-    """Makes one span's partial, a tile of queries at a time. `scores` is room for [TILE_QUERIES, SPAN_TOKENS].
+    """Makes one span's partial, a tile of queries at a time. `scores` is room for SCORE_BYTES.
 
     Keys prefetch their values, and values the keys of the head and span that this thread is likely to read next.
     """
-    panel_width = tiles.panel_width()
-    stored_bytes = value_bytes(op.kv_kind)
     query_bytes = op.padded_size * FLOAT_BYTES
-    values_offset = key_bytes(op)
     query_count = block.row_count * op.group_heads
     summaries = partial + query_count * query_bytes
-    pages = int64s(sequences_at(op.sequences).pages + block.page_list * INT64_BYTES)
+    page_list = sequences_at(op.sequences).pages + block.page_list * INT64_BYTES
     last_page = (block.position + block.row_count - 1) // PAGE_TOKENS
+    next_page = min(next_span_start // PAGE_TOKENS, last_page)
 
     for first_query in range(0, query_count, TILE_QUERIES):
-        tile_queries = min(TILE_QUERIES, query_count - first_query)
+        rows = min(TILE_QUERIES, query_count - first_query)
         first_position = block.position + first_query // op.group_heads
-        last_position = block.position + (first_query + tile_queries - 1) // op.group_heads
+        last_position = block.position + (first_query + rows - 1) // op.group_heads
         # The positions of this span that any of these queries sees, from the start of a page
         start = max(span_start, first_position - op.window_tokens + 1) // PAGE_TOKENS * PAGE_TOKENS
-        end = min(span_start + SPAN_TOKENS, last_position + 1)
-        queries = query_at(op, kv_head, block.first_row, first_query)
+        count = max(0, min(span_start + SPAN_TOKENS, last_position + 1) - start)
+        pages = page_list + start // PAGE_TOKENS * INT64_BYTES
 
-        for page_start in range(start, end, PAGE_TOKENS):
-            keys = keys_in(op, pages[page_start // PAGE_TOKENS], kv_head)
-            for place in range(0, min(PAGE_TOKENS, end - page_start), panel_width):
-                tiles.dense_panel(
-                    kind=op.kv_kind,
-                    weights=keys + place * op.padded_size * stored_bytes,
-                    prefetch_bytes=values_offset,
-                    x=queries,
-                    x_row_bytes=query_bytes,
-                    depth=op.head_size,
-                    rows=tile_queries,
-                    out=scores + (page_start - start + place) * FLOAT_BYTES,
-                    out_row_bytes=SCORE_ROW_BYTES,
-                    accumulate=0,
-                )
-
-        for index in range(tile_queries):
+        _score(op, pages, kv_head, count, query_at(op, kv_head, block.first_row, first_query), rows, scores)
+        for index in range(rows):
             query = first_query + index
             end_seen = block.position + query // op.group_heads + 1 - start
             tiles.soften(
                 scores=scores + index * SCORE_ROW_BYTES,
-                count=end - start,
+                count=-(-count // PAGE_TOKENS) * PAGE_TOKENS,
                 first_seen=end_seen - op.window_tokens,
                 end_seen=end_seen,
                 cap=op.soft_cap,
                 summary=summaries + query * SUMMARY_BYTES,
             )
-
-        for page_start in range(start, end, PAGE_TOKENS):
-            tokens_done = page_start - start
-            values = keys_in(op, pages[page_start // PAGE_TOKENS], kv_head) + values_offset
-            next_page = min((next_span_start + tokens_done) // PAGE_TOKENS, last_page)
-            next_keys = keys_in(op, pages[next_page], next_kv_head)
-            for dimension in range(0, op.head_size, panel_width):
-                tiles.dense_panel(
-                    kind=op.kv_kind,
-                    weights=values + dimension * PAGE_TOKENS * stored_bytes,
-                    prefetch_bytes=next_keys - values,
-                    x=scores + tokens_done * FLOAT_BYTES,
-                    x_row_bytes=SCORE_ROW_BYTES,
-                    depth=min(PAGE_TOKENS, end - page_start),
-                    rows=tile_queries,
-                    out=partial + first_query * query_bytes + dimension * FLOAT_BYTES,
-                    out_row_bytes=query_bytes,
-                    accumulate=tokens_done,
-                )
+        _weigh(
+            op,
+            pages,
+            kv_head,
+            count,
+            weights=scores,
+            rows=rows,
+            out=partial + first_query * query_bytes,
+            next_pages=page_list + next_page * INT64_BYTES,
+            next_page_count=last_page + 1 - next_page,
+            next_kv_head=next_kv_head,
+        )
 
 
 @helper

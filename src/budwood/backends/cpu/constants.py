@@ -1,10 +1,12 @@
 """The sizes, codes and names on which the kernels, the tiles and the Python that feeds them must agree."""
 
+from budwood.backends.interface import PAGE_TOKENS
 from budwood.checkpoints.quantize import GROUP, Format
 
 FLOAT_BYTES = 4
 HALF_BYTES = 2  # float16 and bfloat16
 INT64_BYTES = 8
+LARGEST_HALF = 65504.0  # of float16
 CACHE_LINE_BYTES = 64
 CURSOR_BYTES = 2 * CACHE_LINE_BYTES  # an int64 that threads write, with a gap: processors fetch lines in pairs
 
@@ -42,7 +44,8 @@ SPAN_TOKENS = 256  # attention sums positions in spans that start at multiples o
 BLOCK_QUERIES = 64  # queries that share one pass over a head's pages
 TILE_QUERIES = 8  # queries whose scores over a span are held at once
 SCORE_ROW_BYTES = SPAN_TOKENS * FLOAT_BYTES
-SCORE_BYTES = TILE_QUERIES * SCORE_ROW_BYTES
+SCORE_BYTES = TILE_QUERIES * SCORE_ROW_BYTES + CACHE_LINE_BYTES  # after the rows, a scale for each
+PAGE_SCALE_BYTES = PAGE_TOKENS * FLOAT_BYTES  # where keys or values are codes: each position's scale
 SUMMARY_BYTES = 2 * FLOAT_BYTES  # of a `records.Summary`
 LOWEST_SCORE = -1e38  # stands for minus infinity, which would give NaN when subtracted from itself
 

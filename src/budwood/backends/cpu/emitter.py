@@ -256,7 +256,11 @@ class Emitter:
     def add_shorts(self, shorts: Value) -> Value:
         """The sum of the two in each 32-bit lane."""
         shorts = shorts.view(self.shorts)
-        return self.intrinsic("x86.avx2.pmadd.wd", self.ints, shorts, shorts.like(1))
+        return self.pair_products(shorts, shorts.like(1))
+
+    def pair_products(self, first: Value, second: Value) -> Value:
+        """For each 32-bit lane, the sum of the products of its two shorts."""
+        return self.intrinsic(self.isa.pair_intrinsic, self.ints, first, second)
 
     def dot(self, sums: Value, weights: Value, inputs: Value) -> Value:
         """Add to each 32-bit lane the products of its four bytes. No byte is -128."""

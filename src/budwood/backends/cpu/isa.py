@@ -24,6 +24,7 @@ class Isa:
     tile_rows: int  # most rows that are multiplied at once: their sums for a whole panel must fit in the registers
     dot: Literal["unsigned", "signed", "pairs", "widened"]  # how `Emitter.dot` brings four byte products to a lane
     dot_intrinsic: str = ""
+    pair_intrinsic: str = ""  # adds the products of each lane's two 16-bit halves. Without it, attention is in floats.
     lookup_intrinsic: str = ""  # byte look-up in a table of 16
     converts_halves: bool = True  # has instructions between float16 and float32
 
@@ -70,6 +71,7 @@ ISAS = (  # fastest first
         tile_rows=8,
         dot="unsigned",
         dot_intrinsic="x86.avx512.vpdpbusd.512",
+        pair_intrinsic="x86.avx512.pmaddw.d.512",
         lookup_intrinsic="x86.avx512.pshuf.b.512",
     ),
     Isa(
@@ -81,6 +83,7 @@ ISAS = (  # fastest first
         tile_rows=4,
         dot="unsigned",
         dot_intrinsic="x86.avx512.vpdpbusd.256",
+        pair_intrinsic="x86.avx2.pmadd.wd",
         lookup_intrinsic="x86.avx2.pshuf.b",
     ),
     Isa(
@@ -92,6 +95,7 @@ ISAS = (  # fastest first
         tile_rows=4,
         dot="pairs",
         dot_intrinsic="x86.avx2.pmadd.ub.sw",
+        pair_intrinsic="x86.avx2.pmadd.wd",
         lookup_intrinsic="x86.avx2.pshuf.b",
     ),
     Isa(

@@ -2,16 +2,20 @@
 
 Within a page, each layer and KV head holds its keys as [panel of positions][dimension][position], then its values as
 [panel of dimensions][position][dimension]. Both are then weights for the dense tile.
+
+As integer codes they lie the same way, but a pair of dimensions, or of positions, takes the place of each one. Both
+keys and values then begin with a scale for each position.
 """
 
 import math
 
 import numpy as np
 
-from budwood.backends.cpu.constants import FLOAT_BYTES
+from budwood.backends.cpu.constants import FLOAT_BYTES, HALF_BYTES, PAGE_SCALE_BYTES
 from budwood.backends.cpu.native import (
     floats,
     helper,
+    int8s,
     int16s,
     int32s,
     int64s,
@@ -45,16 +49,10 @@ def angles(arguments: Address, scratch: Address, first: int, end: int, finished:
 
 
 @helper
-def key_bytes(op: AttentionArguments) -> int:
-    """Of one KV head in one page. Its values follow, and take as many."""
-    return PAGE_TOKENS * op.padded_size * value_bytes(op.kv_kind)
-
-
-@helper
 def keys_in(op: AttentionArguments, page: int, kv_head: int) -> Address:
     sequences = sequences_at(op.sequences)
     layer = sequences.kv + page * sequences.page_bytes + op.layer_offset_bytes
-    return layer + kv_head * 2 * key_bytes(op)
+    return layer + kv_head * op.head_bytes
 
 
 @helper
@@ -114,13 +112,48 @@ def _lay_out_queries(op: AttentionArguments, row: int, kv_head: int, room: Addre
         )
         for dimension in range(op.head_size):
             floats(query)[dimension] *= scale
+        if op.key_code_bytes:
+            tiles.pack_head(HALF_BYTES, query, op.head_size, out=query, scale=query + op.padded_size * HALF_BYTES)
+
+
+@helper
+def _store_key(op: AttentionArguments, key: Address, keys: Address, place: int, room: Address) -> None:
+    panel_width = tiles.panel_width()
+    if op.key_code_bytes:
+        tiles.pack_head(op.key_code_bytes, key, op.head_size, out=room, scale=keys + place * FLOAT_BYTES)
+        keys += PAGE_SCALE_BYTES
+    else:
+        tiles.store_finite(kind=op.kv_kind, x=key, count=op.head_size, out=room)
+    stored_bytes = op.key_code_bytes or value_bytes(op.kv_kind)
+    unit_bytes = 2 * stored_bytes if op.key_code_bytes else stored_bytes  # of what lies together
+    place_in_panel = place % panel_width
+    column = keys + (place - place_in_panel) * op.padded_size * stored_bytes + place_in_panel * unit_bytes
+    for unit in range(-(-op.head_size * stored_bytes // unit_bytes)):
+        if unit_bytes == FLOAT_BYTES:
+            int32s(column)[unit * panel_width] = int32s(room)[unit]
+        else:
+            int16s(column)[unit * panel_width] = int16s(room)[unit]
+
+
+@helper
+def _store_value(op: AttentionArguments, value: Address, values: Address, place: int, room: Address) -> None:
+    panel_width = tiles.panel_width()
+    if op.key_code_bytes:
+        tiles.pack_head(1, value, op.head_size, out=room, scale=values + place * FLOAT_BYTES)
+    for dimension in range(0, op.head_size, panel_width):
+        count = min(panel_width, op.head_size - dimension)
+        if op.key_code_bytes:
+            pair = values + PAGE_SCALE_BYTES + dimension * PAGE_TOKENS + place // 2 * 2 * panel_width
+            for index in range(count):
+                int8s(pair)[2 * index + place % 2] = int8s(room + dimension)[index]
+        else:
+            out = values + (dimension * PAGE_TOKENS + place * panel_width) * value_bytes(op.kv_kind)
+            tiles.store_finite(kind=op.kv_kind, x=value + dimension * FLOAT_BYTES, count=count, out=out)
 
 
 @helper
 def _store_key_and_value(op: AttentionArguments, row: int, kv_head: int, scratch: Address) -> None:
     sequences = sequences_at(op.sequences)
-    panel_width = tiles.panel_width()
-    stored_bytes = value_bytes(op.kv_kind)
     qkv = op.qkv + row * op.qkv_row_bytes
     keys = keys_in(op, int64s(sequences.row_pages)[row], kv_head)
     place = int64s(sequences.positions)[row] % PAGE_TOKENS
@@ -129,27 +162,13 @@ def _store_key_and_value(op: AttentionArguments, row: int, kv_head: int, scratch
 
     given_keys = qkv + op.key_column * FLOAT_BYTES
     _norm_and_rotate(op, row, given_keys, kv_head, op.kv_heads, norm_slot=op.key_norm_slot, out=head, room=room)
-    tiles.store_finite(kind=op.kv_kind, x=head, count=op.head_size, out=room)
-    place_in_panel = place % panel_width
-    key_column = keys + ((place - place_in_panel) * op.padded_size + place_in_panel) * stored_bytes
-    for dimension in range(op.head_size):
-        if stored_bytes == FLOAT_BYTES:
-            int32s(key_column)[dimension * panel_width] = int32s(room)[dimension]
-        else:
-            int16s(key_column)[dimension * panel_width] = int16s(room)[dimension]
+    _store_key(op, head, keys, place, room)
 
-    values = keys + key_bytes(op)
     value = qkv + (op.value_column + kv_head * op.head_size) * FLOAT_BYTES
     if op.normalises_values:
         tiles.standardize(value, count=op.head_size, centred=0, epsilon=op.epsilon, out=head)
         value = head
-    for dimension in range(0, op.head_size, panel_width):
-        tiles.store_finite(
-            kind=op.kv_kind,
-            x=value + dimension * FLOAT_BYTES,
-            count=min(panel_width, op.head_size - dimension),
-            out=values + (dimension * PAGE_TOKENS + place * panel_width) * stored_bytes,
-        )
+    _store_value(op, value, keys + op.values_offset_bytes, place, room)
 
 
 @helper

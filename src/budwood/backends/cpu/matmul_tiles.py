@@ -57,7 +57,7 @@ def vector_width(e: Emitter) -> Int:
     return e.constant(e.lanes)
 
 
-def _each_row_count(e: Emitter, count: Value) -> Iterator[int]:
+def each_row_count(e: Emitter, count: Value) -> Iterator[int]:
     return e.cases(count, range(1, e.isa.tile_rows + 1))
 
 
@@ -114,7 +114,7 @@ def quantized_panel(
             share_offset = panel_bytes + panel_bytes * ((pass_start - start) // tile_rows) // passes
             prefetch_from = weights + share_offset.where(passes > 1, otherwise=PREFETCH_BYTES)
             prefetch_group_bytes = e.constant(group_bytes) // passes
-            for known_rows in _each_row_count(e, row_count):
+            for known_rows in each_row_count(e, row_count):
                 totals = _quantized_pass(
                     e,
                     kind=known_kind,
@@ -282,7 +282,7 @@ def dense_panel(
         weight_vector_bytes = e.lanes * value_bytes(known_kind)
         weight_row_bytes = e.isa.panel_vectors * weight_vector_bytes
         with e.loop(0, rows, e.isa.tile_rows) as row:
-            for known_rows in _each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
+            for known_rows in each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
                 cells = product(range(known_rows), vectors)
                 places = {(r, v): out + (row + r) * out_row_bytes + v * e.vector_bytes for r, v in cells}
                 totals = _zeroed_sums(e, known_rows, e.isa.panel_vectors)
@@ -309,7 +309,7 @@ def dense_vector(
     for known_kind in e.cases(kind, (FLOAT32, FLOAT16)):
         weight_row_bytes = e.lanes * value_bytes(known_kind)
         with e.loop(0, rows, e.isa.tile_rows) as row:
-            for known_rows in _each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
+            for known_rows in each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
                 totals = _zeroed_sums(e, CHAINS, known_rows)
                 with e.loop(0, depth, CHAINS) as k:
                     weight_row = weights + k * weight_row_bytes

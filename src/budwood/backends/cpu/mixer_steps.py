@@ -1,5 +1,7 @@
 """Records the operations that keep a state for each sequence, and lays that state out in pages."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from budwood.backends.cpu import constants, records
@@ -17,12 +19,21 @@ ATTENTION_CLAIM = 8
 DELTA_NET_CLAIM = 2
 
 
+class _KvPlace(NamedTuple):
+    """These fields of `AttentionArguments`."""
+
+    key_code_bytes: int
+    layer_offset_bytes: int
+    head_bytes: int
+    values_offset_bytes: int
+
+
 class MixerSteps:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._angles: dict[tuple[Rotary, Rows], np.ndarray] = {}
         self._queries: dict[tuple[AttentionShape, int], np.ndarray] = {}  # with the head size
-        self._kv_offsets: dict[Attention, int] = {}  # in bytes, within a page
+        self._kv_places: dict[Attention, _KvPlace] = {}
 
     def _angles_for(self, rotary: Rotary, rows: Rows, sequences: Sequences) -> np.ndarray:
         """They are worked out once in a run, for all layers that share them."""
@@ -40,14 +51,29 @@ class MixerSteps:
             self._plan.add_row_step("angles", arguments, rows)
         return self._angles[rotary, rows]
 
-    def _kv_offset(self, attention: Attention, shape: AttentionShape) -> int:
+    def _key_code_bytes(self, qkv: Buffer, attention: Attention) -> int:
+        """A bias or a norm's weights can make a few dimensions of every key huge, and one byte would lose the rest."""
+        if self._plan.is_exact or not self._plan.isa.pair_intrinsic:
+            return 0
+        return 1 if qkv.is_coarse and not attention.key_norm else constants.HALF_BYTES
+
+    def _kv_place(self, qkv: Buffer, attention: Attention, shape: AttentionShape) -> _KvPlace:
         if attention.shares_kv_of:
-            return self._kv_offsets[attention.shares_kv_of]
+            return self._kv_places[attention.shares_kv_of]
         plan = self._plan
-        key_bytes = shape.kv_heads * PAGE_TOKENS * shape.padded_size * constants.value_bytes(plan.float_kind)
-        self._kv_offsets[attention] = plan.claim_page_bytes(shape.kind, 2 * key_bytes)  # the values take as many
+        count = PAGE_TOKENS * shape.padded_size
+        key_bytes = value_bytes = count * constants.value_bytes(plan.float_kind)
+        if code_bytes := self._key_code_bytes(qkv, attention):
+            key_bytes = constants.PAGE_SCALE_BYTES + count * code_bytes
+            value_bytes = constants.PAGE_SCALE_BYTES + count
+        self._kv_places[attention] = _KvPlace(
+            key_code_bytes=code_bytes,
+            layer_offset_bytes=plan.claim_page_bytes(shape.kind, shape.kv_heads * (key_bytes + value_bytes)),
+            head_bytes=key_bytes + value_bytes,
+            values_offset_bytes=key_bytes,
+        )
         plan.window_tokens = max(plan.window_tokens, attention.window or 0)
-        return self._kv_offsets[attention]
+        return self._kv_places[attention]
 
     def attention(self, qkv: Buffer, attention: Attention) -> Buffer:
         plan = self._plan
@@ -76,7 +102,7 @@ class MixerSteps:
             out=out.values,
             out_row_bytes=out.row_bytes,
             kv_kind=plan.float_kind,
-            layer_offset_bytes=self._kv_offset(attention, shape),
+            **self._kv_place(qkv, attention, shape)._asdict(),
             kv_heads=shape.kv_heads,
             group_heads=shape.group_heads,
             head_size=attention.head_size,

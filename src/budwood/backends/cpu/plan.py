@@ -56,6 +56,7 @@ class Buffer:
     rows: Rows
     packer: Record | None = None  # the arguments of the kernel that writes it, if that can pack as it goes
     whole: "Buffer | None" = None  # of which this is a part, and which it keeps alive
+    is_coarse: bool = False  # it is the product of 4-bit weights, with no bias
 
     @property
     def width(self) -> int:
@@ -88,9 +89,10 @@ class Plan:
     def __init__(self, isa: Isa, max_rows: int, exact: bool) -> None:
         self.isa = isa
         self.max_rows = max_rows
-        # Of KV and of LoRA's matrices
+        # Of LoRA's matrices, and of KV where that is floats
         self.float_kind = constants.FLOAT32 if exact else constants.FLOAT16
         self.float_type: type[np.floating] = np.float32 if exact else np.float16
+        self.is_exact = exact
         self.steps: list[Step] = []
         self.inputs: list[Buffer] = []
         self.sites = Sites()

@@ -117,7 +117,10 @@ class Recorder(Operations):
 
     def linear(self, x: Buffer, linear: Linear, activation: str | None = None) -> Buffer:
         self._pack_for(x, linear)
-        return self._multiply(x, linear, activation)
+        out = self._multiply(x, linear, activation)
+        parts = self._base[linear.name]
+        out.is_coarse = all(part.matrix and part.matrix.format.levels and part.bias is None for part in parts)
+        return out
 
     def _multiply(self, x: Buffer, linear: Linear, activation: str | ClampedGate | None = None) -> Buffer:
         plan = self._plan

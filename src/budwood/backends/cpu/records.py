@@ -331,13 +331,17 @@ class AttentionArguments:
     key_column: int
     value_column: int
     queries: Address  # [KV heads, max_rows, group_heads, padded_size]: normalised, rotated and scaled
+    # Beside integer keys, a query's first half holds its int16 codes, and its scale follows.
     max_rows: int
     out: Address  # [rows, heads * head_size]
     out_row_bytes: int
     out_packed: Address  # only if each KV head's outputs are whole groups
     packs_for_nibbles: int
-    kv_kind: int
+    kv_kind: int  # of floats
+    key_code_bytes: int  # 0, unless keys and values are integer codes instead
     layer_offset_bytes: int  # within a page
+    head_bytes: int  # of one KV head in a page: its keys, and then its values
+    values_offset_bytes: int
     kv_heads: int
     group_heads: int  # query heads that share one KV head
     head_size: int

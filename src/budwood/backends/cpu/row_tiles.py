@@ -14,6 +14,7 @@ from budwood.backends.cpu.constants import (
     FLOAT16,
     FLOAT32,
     FLOAT_BYTES,
+    LARGEST_HALF,
     LOWEST_SCORE,
     NOTE_BYTES,
     NOTE_SCALE_OFFSET,
@@ -55,13 +56,19 @@ LARGEST_SHORT = 2**15 - 1
 LARGEST_RUN_SUM = LARGEST_SHORT // LARGEST_COARSE_LEVEL - RUN_INPUTS // 4 - 1  # the half of a run that meets in a short
 LARGEST_PAIR_SUM = LARGEST_SHORT // (2 * LARGEST_COARSE_LEVEL) - 2  # two neighbours, whose weights have the offset
 LEAST_DIVISOR = 1e-30  # for a group of zeros
-LARGEST_STORED = {FLOAT32: 1e30, FLOAT16: 65504.0}  # in a page
+LARGEST_STORED = {FLOAT32: 1e30, FLOAT16: LARGEST_HALF}  # in a page
 WEIGHT_OFFSET = offset_of(Summary, "weight")  # its peak comes first
 
 
-def _each_vector(e: Emitter, count: Int) -> AbstractContextManager[Value]:
+def each_vector(e: Emitter, count: Int) -> AbstractContextManager[Value]:
     """A loop over `count` floats, which gives each vector's offset in bytes."""
     return e.loop(0, count * FLOAT_BYTES, e.vector_bytes)
+
+
+def nearest_integers(e: Emitter, x: Value, factor: Value) -> Value:
+    """To x * factor."""
+    rounder = e.constant(ROUNDER, e.floats)
+    return e.multiply_add(x, factor, rounder).view(e.ints) - rounder.view(e.ints)
 
 
 def _polynomial(e: Emitter, x: Value, coefficients: Sequence[float]) -> Value:
@@ -105,7 +112,7 @@ def _activation(e: Emitter, name: str | None, x: Value) -> Value:
 def activate(e: Emitter, activation: Int, x: Address, factor: Address, count: Int, out: Address) -> None:
     """out = activation(x), times `factor` unless that address is 0."""
     for known in e.cases(activation, range(1, len(ACTIVATIONS))):
-        with _each_vector(e, count) as offset:
+        with each_vector(e, count) as offset:
             result = Variable(_activation(e, ACTIVATIONS[known], e.load(x + offset)))
             with e.when(factor > 0):
                 result.value = result.value * e.load(factor + offset)
@@ -116,7 +123,7 @@ def clamped_gate(e: Emitter, gate: Address, up: Address, limit: Float, slope: Fl
     """See `operations.ClampedGate`. NaN stays NaN."""
     highest = limit.spread(e.lanes)
     lowest = highest * -1.0
-    with _each_vector(e, count) as offset:
+    with each_vector(e, count) as offset:
         gates = highest.at_most(e.load(gate + offset))
         ups = lowest.at_least(highest.at_most(e.load(up + offset)))
         e.store(out + offset, gates * _sigmoid(e, gates * slope) * (ups + 1.0))
@@ -124,13 +131,13 @@ def clamped_gate(e: Emitter, gate: Address, up: Address, limit: Float, slope: Fl
 
 def add_scaled(e: Emitter, x: Address, factor: Float, addend: Address, count: Int, out: Address) -> None:
     """out = x * factor + addend, unless that address is 0."""
-    with _each_vector(e, count) as offset:
+    with each_vector(e, count) as offset:
         e.store(out + offset, e.multiply_add(e.load(x + offset), factor, _load_or_zero(e, addend, offset)))
 
 
 def add_products(e: Emitter, x: Address, y: Address, addend: Address, count: Int, out: Address) -> None:
     """out = x * y + addend, unless that address is 0."""
-    with _each_vector(e, count) as offset:
+    with each_vector(e, count) as offset:
         e.store(out + offset, e.multiply_add(e.load(x + offset), e.load(y + offset), _load_or_zero(e, addend, offset)))
 
 
@@ -143,9 +150,9 @@ def _load_or_zero(e: Emitter, start: Address, offset: Int) -> Value:
 
 def scale_and_shift(e: Emitter, x: Address, scale: Address, shift: Address, count: Int) -> None:
     """x = x * scale + shift, leaving out either whose address is 0."""
-    with e.when(scale > 0), _each_vector(e, count) as offset:
+    with e.when(scale > 0), each_vector(e, count) as offset:
         e.store(x + offset, e.load(x + offset) * e.load(scale + offset))
-    with e.when(shift > 0), _each_vector(e, count) as offset:
+    with e.when(shift > 0), each_vector(e, count) as offset:
         e.store(x + offset, e.load(x + offset) + e.load(shift + offset))
 
 
@@ -185,8 +192,7 @@ def pack_groups(
             bound = _bound_for_shorts([size.view(e.floats) for size in sizes])
             largest = bound.at_least(largest).where(for_nibbles > 0, otherwise=largest)
         factor = largest.like(LARGEST_CODE) / largest.at_least(LEAST_DIVISOR)
-        rounder = e.constant(ROUNDER, e.floats)
-        codes = [e.multiply_add(value, factor, rounder).view(e.ints) - rounder.view(e.ints) for value in values]
+        codes = [nearest_integers(e, value, factor) for value in values]
         block = packed + (row // PACKED_ROWS * groups + group) * PACKED_GROUP_BYTES
         for start, vector in zip(starts, codes, strict=True):
             e.store(block + row % PACKED_ROWS * GROUP + start, vector.cast("trunc", I8))
@@ -250,23 +256,28 @@ def soften(
 ) -> None:
     """Turn the scores that are seen into exp(score - peak), and the rest of `count` into 0. Writes their Summary."""
 
-    def is_seen(index: Value) -> Value:
-        lanes = e.lane_numbers(index)
-        return (lanes > (first_seen - 1).cast("trunc", I32)) & (lanes < end_seen.cast("trunc", I32))
+    def hide_unseen(start: Value | int, end: Value) -> None:
+        with e.loop(start, end, e.lanes) as index:
+            lanes = e.lane_numbers(index)
+            is_seen = (lanes > (first_seen - 1).cast("trunc", I32)) & (lanes < end_seen.cast("trunc", I32))
+            place = scores + index * FLOAT_BYTES
+            e.store(place, e.load(place).where(is_seen, otherwise=LOWEST_SCORE))
 
-    with e.when(cap > 0.0), _each_vector(e, count) as offset:
+    with e.when(cap > 0.0), each_vector(e, count) as offset:
         doubled = e.load(scores + offset) * (cap.like(2.0) / cap)
         tanh = e.multiply_add(_sigmoid(e, doubled), 2.0, -1.0)
         e.store(scores + offset, tanh * cap)
+    hide_unseen(0, first_seen.at_most(count))
+    hide_unseen(end_seen.at_least(0) & -e.lanes, count)
     peaks = Variable(e.constant(LOWEST_SCORE, e.floats))
     sums = Variable(e.constant(0.0, e.floats))
-    with e.loop(0, count, e.lanes) as index:
-        seen_scores = e.load(scores + index * FLOAT_BYTES).where(is_seen(index), otherwise=LOWEST_SCORE)
-        peaks.value = seen_scores.at_least(peaks.value)
+    with each_vector(e, count) as offset:
+        peaks.value = e.load(scores + offset).at_least(peaks.value)
     peak = peaks.value.reduce(Value.at_least)
-    with e.loop(0, count, e.lanes) as index:
-        weights = _exp(e, e.load(scores + index * FLOAT_BYTES) - peak).where(is_seen(index), otherwise=0.0)
-        e.store(scores + index * FLOAT_BYTES, weights)
+    with each_vector(e, count) as offset:
+        score = e.load(scores + offset)
+        weights = _exp(e, score - peak).where(score > LOWEST_SCORE, otherwise=0.0)
+        e.store(scores + offset, weights)
         sums.value = sums.value + weights
     e.store(summary, peak)
     e.store(summary + WEIGHT_OFFSET, sums.value.reduce(Value.__add__))
@@ -281,7 +292,7 @@ def fold_span(
     peak = total_peak.at_least(partial_peak)
     total_factor = _exp(e, total_peak - peak)
     partial_factor = _exp(e, partial_peak - peak)
-    with _each_vector(e, count) as offset:
+    with each_vector(e, count) as offset:
         merged = e.multiply_add(e.load(total + offset), total_factor, e.load(partial + offset) * partial_factor)
         e.store(total + offset, merged)
     total_weight = e.load(total_summary + WEIGHT_OFFSET, F32)

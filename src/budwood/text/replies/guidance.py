@@ -20,8 +20,15 @@ class Trigger(NamedTuple):
 
 class Guidance:
     def __init__(
-        self, thought: Thought, grammar: Grammar | None, end_ids: frozenset[int], trigger: Trigger | None = None
+        self,
+        thought: Thought,
+        grammar: Grammar | None,
+        end_ids: frozenset[int],
+        trigger: Trigger | None,
+        owes_answer: bool,
     ) -> None:
+        """If it `owes_answer`, the reply cannot end within its thinking, or right after it."""
+        self._owes_answer = owes_answer
         self._thought = thought
         self._grammar = grammar
         self._end_ids = np.array(list(end_ids), int)
@@ -39,7 +46,7 @@ class Guidance:
             token = thought.forced[0]
             scores[:token] = -np.inf
             scores[token + 1 :] = -np.inf
-        elif thought.rules.has_grammar:  # the answer is still owed
+        elif self._owes_answer and thought.phase in (Phase.THINKING, Phase.LEAD_IN):
             scores[self._end_ids] = -np.inf
 
     def advance(self, token: int) -> bool:
