@@ -58,6 +58,9 @@ class LoadOptions:
     speculate: bool = _option(
         True, Option(YES_OR_NO, "Guess tokens ahead, which changes only the speed. On by default.")
     )
+    draft: Name | None = _option(
+        None, Option(TEXT, "A small model with the same tokenizer, to guess with. `none` drops the recipe's.", "MODEL")
+    )
     trust_remote_code: bool = _option(False, Option(YES_OR_NO, "Let the model run its own Python code."))
     adapter_dir: Name | None = _option(
         None, Option(TEXT, "Each subfolder is an adapter, loaded on first use.", "DIR", is_for_more_adapters=True)
@@ -71,6 +74,8 @@ class LoadOptions:
             raise LoadError(f"threads must be from 1 to {MAX_THREADS}.")
         if self.adapter_dir is not None and not os.path.isdir(self.adapter_dir):
             raise LoadError(f"There is no adapter folder {self.adapter_dir}.")
+        if not isinstance(self.draft, str | os.PathLike | None):
+            raise LoadError("draft takes a folder or a Hub id.")
         if not all(isinstance(name, str | os.PathLike) for name in as_list(self.same_base)):
             raise LoadError("same_base takes a model's name, or a list of them.")
 

@@ -16,6 +16,7 @@ from budwood.api.stream import Stream
 from budwood.checkpoints.locate import locate
 from budwood.engine.loop import Engine
 from budwood.engine.sequences import MAX_RUNNING
+from budwood.engine.statistics import SpeculationStatistics
 from budwood.errors import EngineError, RequestError
 from budwood.finetunes.adapters import Adapters
 from budwood.finetunes.base import Base
@@ -34,7 +35,7 @@ class Model:
     def __init__(self, base: Base, adapters: Adapters, speculate: bool) -> None:
         self.base = base
         self.adapters = adapters
-        self.engine = Engine(base.runner, speculate)
+        self.engine = Engine(base.runner, speculate, base.draft)
         self.name = adapters.main.name
         self.quantize = base.quantize
         self.context = base.runner.context
@@ -68,6 +69,9 @@ class Model:
             adapter_bytes=self.adapters.nbytes,
             adapter_loads=self.adapters.load_count,
         )
+
+    def speculation_statistics(self) -> SpeculationStatistics:
+        return SpeculationStatistics.of(self.engine)
 
     def add_adapter(
         self, name: str, path: Name, *, revision: str | None = None, recipe: Name | None = None, replace: bool = True

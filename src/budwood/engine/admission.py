@@ -130,6 +130,7 @@ class Admission:
         assert sequence.cache
         sequence.cache.free()
         sequence.cache = None
+        sequence.drop_excerpt()
         self.party_of(sequence).running.remove(sequence)
 
 

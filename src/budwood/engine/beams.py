@@ -6,16 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from budwood.backends.interface import Logits
-from budwood.engine.jobs import Job, Rules
+from budwood.engine.jobs import Job
+from budwood.engine.rules import Rules
 from budwood.engine.sampling import (
     NO_TOKEN_LEFT,
+    Logprobs,
     PackedScore,
     candidates,
     check_finite,
     log_softmax,
     random_bits,
     ranked_ids,
-    score,
 )
 from budwood.engine.scheduler import Scheduler
 from budwood.engine.sequences import Sequence
@@ -100,7 +101,7 @@ class BeamJob(Job):
         options["parent"] = place
         options["token"] = tokens
         options["logprob"] = logprobs[tokens]
-        best = None if settings.logprobs is None else score(logprobs, int(tokens[0]), settings.logprobs)
+        best = None if settings.logprobs is None else Logprobs(logits, settings.logprobs).score(int(tokens[0]))
         return Outlook(options, best)
 
     def _worth_weighing(self, keys: np.ndarray) -> np.ndarray:

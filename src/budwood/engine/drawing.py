@@ -2,20 +2,18 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
-
-import numpy as np
 
 from budwood.backends.interface import SHORTLIST, Logits
-from budwood.engine.jobs import Job, Rules
-from budwood.engine.sampling import Candidates, candidates, check_finite, draw, log_softmax, random_bits, score
+from budwood.engine.drafter import Drafter, Draws
+from budwood.engine.draws import Draw
+from budwood.engine.jobs import Job
+from budwood.engine.rules import Rules
+from budwood.engine.sampling import Row, draw, random_bits
 from budwood.engine.scheduler import Scheduler
 from budwood.engine.sequences import Sequence
-from budwood.engine.speculation import Drafter
 from budwood.engine.tasks import Deliver, Task
 
 LARGEST_SHORT_TOP_K = SHORTLIST // 2  # the other half of a shortlist is for ties
-CERTAIN = np.ones(1)
 
 
 @dataclass
@@ -23,11 +21,7 @@ class Branch:
     index: int  # among the sequences that the task returns
     rules: Rules
     drafter: Drafter | None = None
-
-
-class Prediction(NamedTuple):
-    candidates: Candidates
-    logprobs: np.ndarray | None  # the model's own, where they are reported
+    begun: Draw | None = None  # for this step's first row
 
 
 class DrawingJob(Job):
@@ -35,60 +29,65 @@ class DrawingJob(Job):
         super().__init__(task, deliver)
         settings = task.settings
         [sequence] = self.live
-        self._branches = {sequence: Branch(0, Rules(task))}
+        rules = Rules(task)
+        self._branches = {sequence: Branch(0, rules)}
         draws_from_few = not settings.do_sample or 0 < settings.top_k <= LARGEST_SHORT_TOP_K
         reports_scores = settings.logprobs is not None or self.scores_prompt
-        changes_scores = bool(task.constraints) or task.penalties.change_scores(len(task.prompt))
-        sequence.needs_only_top_scores = draws_from_few and not reports_scores and not changes_scores
+        sequence.needs_only_top_scores = draws_from_few and not reports_scores and not rules.changes_scores
+
+    def begin_draw(self, sequence: Sequence, logits: Logits) -> Draw | None:
+        if sequence.first_unscored < len(self.task.prompt):  # those rows may have other uses
+            return None
+        branch = self._branches[sequence]
+        branch.begun = self._draw(sequence, logits, row=0)
+        return branch.begun
 
     def generate(self, scheduler: Scheduler, sequence: Sequence, logits: Logits) -> None:
         """Each row after the first holds only if the token just chosen is the one that was guessed."""
-        guesses = sequence.draft
-        for row in range(len(logits.scores)):
-            prediction = self._predict(sequence, logits, row)
+        branch = self._branches[sequence]
+        guesses = sequence.draft[: len(logits.scores) - 1]
+        accepted = 0
+        while True:
+            drawn = branch.begun or self._draw(sequence, logits, row=accepted)
+            branch.begun = None
             while len(self._branches) < self.settings.num_return_sequences:
-                self._branch_off(scheduler, sequence, prediction)
-            if not self._extend(scheduler, sequence, prediction):
-                return
-            if row == len(guesses) or guesses[row] != sequence.tokens[-1]:
+                self._branch_off(scheduler, sequence, drawn)
+            goes_on = self._extend(scheduler, sequence, drawn, drawn.token)
+            if not goes_on or accepted == len(guesses) or guesses[accepted] != drawn.token:
                 break
-        self._prepare_next_step(scheduler, sequence)
+            accepted += 1
+        if guesses and branch.drafter:
+            branch.drafter.count(checked=len(guesses), accepted=accepted)
+        if goes_on:
+            self._prepare_next_step(scheduler, sequence)
 
-    def _branch_off(self, scheduler: Scheduler, parent: Sequence, prediction: Prediction) -> None:
+    def _branch_off(self, scheduler: Scheduler, parent: Sequence, drawn: Draw) -> None:
         child = scheduler.fork(parent)
         self.live.append(child)
-        self._branches[child] = Branch(len(self._branches), self._branches[parent].rules.fork())
-        if self._extend(scheduler, child, prediction):
+        branch = self._branches[child] = Branch(len(self._branches), self._branches[parent].rules.fork())
+        token = draw(drawn.candidates, random_bits(self.settings.seed, branch.index, len(child.tokens)))
+        if self._extend(scheduler, child, drawn, token):
             self._prepare_next_step(scheduler, child)
 
-    def _predict(self, sequence: Sequence, logits: Logits, row: int) -> Prediction:
-        scores = logits.scores[row]
-        logprobs = None if self.settings.logprobs is None else log_softmax(scores)
-        self._branches[sequence].rules.shape(scores, sequence.tokens)
-        best = check_finite(scores)
-        if self.settings.do_sample:
-            places, weights = candidates(scores, self.settings)
-        else:
-            places, weights = np.array([best]), CERTAIN
-        ids = places if logits.ids is None else logits.ids[row][places]
-        return Prediction(Candidates(ids, weights), logprobs)
-
-    def _extend(self, scheduler: Scheduler, sequence: Sequence, prediction: Prediction) -> bool:
-        """Adds one token. False if the sequence has ended."""
-        settings = self.settings
+    def _draw(self, sequence: Sequence, logits: Logits, row: int) -> Draw:
         branch = self._branches[sequence]
-        token = draw(prediction.candidates, random_bits(settings.seed, branch.index, len(sequence.tokens)))
+        scores = logits.scores[row]
+        bits = random_bits(self.settings.seed, branch.index, len(sequence.tokens))
+        if self.settings.logprobs is not None:
+            return Draw.with_logprobs(branch.rules, sequence.tokens, scores, bits)
+        return Draw(branch.rules, sequence.tokens, Row(scores, None if logits.ids is None else logits.ids[row]), bits)
+
+    def _extend(self, scheduler: Scheduler, sequence: Sequence, drawn: Draw, token: int) -> bool:
+        """False if the sequence has ended."""
+        branch = self._branches[sequence]
         if self.speculation and not branch.drafter:
-            bits = partial(random_bits, settings.seed, branch.index) if settings.do_sample else None
-            branch.drafter = Drafter(self.speculation, self.origin, bits)
+            bits_at = partial(random_bits, self.settings.seed, branch.index)
+            branch.drafter = self.speculation.drafter_for(sequence, Draws(branch.rules, bits_at))
         if branch.drafter:
-            branch.drafter.observe(sequence.tokens, token, prediction.candidates)
+            branch.drafter.observe(token, drawn.candidates)
         sequence.tokens.append(token)
 
-        token_score = None
-        if prediction.logprobs is not None:
-            token_score = score(prediction.logprobs, token, settings.logprobs or 0)
-        event = branch.rules.advance(branch.index, token, token_score)
+        event = branch.rules.advance(branch.index, token, drawn.logprobs.score(token) if drawn.logprobs else None)
         self.events.append(event)
         if event.ended_by:
             self.retire(scheduler, sequence)
@@ -97,6 +96,6 @@ class DrawingJob(Job):
     def _prepare_next_step(self, scheduler: Scheduler, sequence: Sequence) -> None:
         sequence.first_unscored = len(sequence.tokens) - 1
         scheduler.drop_rejected(sequence)
-        if drafter := self._branches[sequence].drafter:
-            tokens_left = len(self.task.prompt) + self.settings.max_new_tokens - len(sequence.tokens)
-            sequence.draft = drafter.draft(sequence.tokens, most=tokens_left - 1)  # a step gives one more
+        drafter = self._branches[sequence].drafter
+        if self.speculation and drafter:
+            self.speculation.waiting.append(drafter)

@@ -1,61 +1,14 @@
 """A task in progress, and what it makes of each step's logits."""
 
-import copy
-import math
-import time
-
 import numpy as np
 
 from budwood.backends.interface import Logits
-from budwood.engine.sampling import PackedScore, check_finite, log_softmax, score
+from budwood.engine.draws import Draw
+from budwood.engine.sampling import Logprobs, PackedScore
 from budwood.engine.scheduler import Scheduler
 from budwood.engine.sequences import Origin, Sequence
 from budwood.engine.speculation import Speculation
-from budwood.engine.tasks import Deliver, Ending, Event, Task
-
-
-class Rules:
-    """A task's penalties, constraints and stops, as they stand for one sequence."""
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._constraints = [constraint.fork() for constraint in task.constraints]
-        self._stops = task.stops
-        self._new_tokens = 0
-        max_time = task.settings.max_time
-        self._deadline = math.inf if max_time is None else time.monotonic() + max_time
-
-    def fork(self) -> "Rules":
-        twin = copy.copy(self)
-        twin._constraints = [constraint.fork() for constraint in self._constraints]
-        return twin
-
-    def shape(self, scores: np.ndarray, tokens: list[int]) -> None:
-        self._task.penalties.apply(scores, tokens, len(self._task.prompt))
-        for constraint in self._constraints:
-            constraint.restrict(scores)
-
-    def advance(self, index: int, token: int, token_score: PackedScore | None) -> Event:
-        """`index` is the sequence's, among those that the task returns."""
-        self._new_tokens += 1
-        if self._stops:
-            self._stops = self._stops.after(token)
-        ended_by = self._ending(token)
-        withheld_bytes = 0
-        if self._stops and (self._stops.has_stopped or not ended_by):
-            withheld_bytes = self._stops.withheld_bytes
-        return Event(index, token, token_score, ended_by, withheld_bytes)
-
-    def _ending(self, token: int) -> Ending | None:
-        settings = self._task.settings
-        if token in self._task.end_ids and not settings.ignore_eos:
-            return "eos"
-        completed = [constraint.advance(token) for constraint in self._constraints]
-        if any(completed) or (self._stops and self._stops.has_stopped):
-            return "stop"
-        if self._new_tokens >= settings.max_new_tokens:
-            return "length"
-        return "time" if time.monotonic() > self._deadline else None
+from budwood.engine.tasks import Deliver, Event, Task
 
 
 class Job:
@@ -75,6 +28,10 @@ class Job:
         self.scores_prompt = task.settings.prompt_logprobs or task.prompt_logits is not None
         first_unscored = 0 if self.scores_prompt else len(task.prompt) - 1
         self.live = [Sequence(task.prompt.copy(), first_unscored, self.origin)]
+
+    def begin_draw(self, sequence: Sequence, logits: Logits) -> Draw | None:
+        """The draw that `advance` will need first, if it can be made together with other sequences'."""
+        return None
 
     def advance(self, scheduler: Scheduler, sequence: Sequence, logits: Logits) -> None:
         """`logits` are for `sequence.first_unscored` and the positions after it."""
@@ -99,8 +56,7 @@ class Job:
         following = self.task.prompt[first + 1 : first + 1 + len(rows)]
         if self.settings.prompt_logprobs:
             for row, token in zip(rows, following, strict=False):
-                check_finite(row)
-                self.prompt_scores.append(score(log_softmax(row), token, self.settings.logprobs or 0))
+                self.prompt_scores.append(Logprobs(row, self.settings.logprobs or 0).score(token))
         sequence.first_unscored += len(following)
         return Logits(rows[len(following) :])
 

@@ -8,14 +8,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from budwood.backends.interface import Chunk, Logits
+from budwood.backends.interface import Logits
 from budwood.engine.beams import BeamJob
 from budwood.engine.drawing import DrawingJob
+from budwood.engine.draws import FEWEST_TOGETHER, draw_together
+from budwood.engine.excerpts import Draft
 from budwood.engine.jobs import Job
-from budwood.engine.runner import Cache, Runner
+from budwood.engine.runner import Runner
 from budwood.engine.scheduler import Scheduler
 from budwood.engine.sequences import MAX_RUNNING, Origin, Party, Sequence
 from budwood.engine.speculation import Speculation
@@ -31,16 +34,19 @@ FORKED = (
     " Load it in the child, or call the parent's from threads."
 )
 
+Outcome = TypeVar("Outcome")
+
 
 def make_job(task: Task, deliver: Deliver) -> Job:
     return BeamJob(task, deliver) if task.settings.num_beams > 1 else DrawingJob(task, deliver)
 
 
 class Engine:
-    def __init__(self, runner: Runner, speculate: bool) -> None:
+    def __init__(self, runner: Runner, speculate: bool, draft: Draft | None = None) -> None:
         self.runner = runner
+        self.draft = draft
         self.scheduler = Scheduler(runner)
-        self.speculation = Speculation(runner.second_row_share) if speculate and runner.max_guesses else None
+        self.speculation = Speculation(runner, draft) if speculate and runner.max_guesses else None
         self.failure: EngineError | None = None  # why it has stopped
         self.steps = 0
         self.batch_size = 0
@@ -72,6 +78,8 @@ class Engine:
         self._refuse("The model is closed.")
         self._orders.put(lambda: None)  # wakes the thread
         self.runner.close()
+        if self.draft:
+            self.draft.runner.close()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -119,48 +127,63 @@ class Engine:
             return
         self.steps += 1
         self.batch_size = len(batch)
-        jobs = {sequence: self._jobs[sequence.origin] for sequence in batch}
-        parties = {sequence: self.scheduler.party_of(sequence) for sequence in batch}
+        started = time.perf_counter()
+        results = self.runner.forward(list(batch.values()))
+        model_seconds = time.perf_counter() - started
+        if self.speculation:
+            self.speculation.time_step(batch, model_seconds)
 
-        results, model_seconds = self._forward(batch)
-        choosing_seconds: dict[Party, list[float]] = defaultdict(list)
-        for sequence, logits in zip(batch, results, strict=True):
-            started = time.thread_time()
-            self._advance(jobs[sequence], sequence, logits)
-            choosing_seconds[parties[sequence]].append(time.thread_time() - started)
-        for party, seconds in choosing_seconds.items():
-            party.sequences_a_step = _affordable(seconds, max(CHOOSING_SECONDS, model_seconds))
-
-        for job in dict.fromkeys(jobs.values()):
+        jobs = dict.fromkeys(self._jobs[sequence.origin] for sequence in batch)
+        self._choose_tokens(dict(zip(batch, results, strict=True)), max(CHOOSING_SECONDS, model_seconds))
+        for job in jobs:
             if job.events:
                 job.first_token_steps = job.first_token_steps or self.steps - job.steps_before
                 job.deliver(job.events)
                 job.events = []
             if not job.live:
                 self._jobs.pop(job.origin, None)
+        if self.speculation:  # after the delivery, so that no token waits for the draft model
+            self.speculation.guess(self.scheduler.running)
 
-    def _forward(self, batch: dict[Sequence, Chunk[Cache]]) -> tuple[list[Logits | Exception], float]:
-        """Also gives the seconds that it took."""
-        rows = sum(len(chunk.tokens) for chunk in batch.values())
-        guesses = sum(chunk.guessed_rows for chunk in batch.values())
-        started = time.perf_counter()
-        results = list(self.runner.forward(list(batch.values())))
-        seconds = time.perf_counter() - started
-        if self.speculation:
-            self.speculation.costs.time_step(seconds, sequences=len(batch), rows=rows, guesses=guesses)
-        return results, seconds
+    def _choose_tokens(self, results: dict[Sequence, Logits | Exception], budget_seconds: float) -> None:
+        """Also limits each party to the sequences for which it can choose within the budget."""
+        parties = {sequence: self.scheduler.party_of(sequence) for sequence in results}
+        seconds = dict.fromkeys(results, 0.0)
+        if len(results) >= FEWEST_TOGETHER:
+            draws = self._for_each(results, seconds, lambda job, sequence, logits: job.begin_draw(sequence, logits))
+            draw_together([draw for draw in draws if draw])
+        self._for_each(results, seconds, lambda job, sequence, logits: job.advance(self.scheduler, sequence, logits))
 
-    def _advance(self, job: Job, sequence: Sequence, logits: Logits | Exception) -> None:
-        """A failure here is the job's alone."""
-        if not sequence.cache:  # its job has failed in this step
-            return
-        if isinstance(logits, Exception):
-            self._fail(job, logits)
-        elif len(logits.scores):
-            try:
-                job.advance(self.scheduler, sequence, logits)
-            except Exception as error:
-                self._fail(job, error)
+        by_party: dict[Party, list[float]] = defaultdict(list)
+        for sequence, party in parties.items():
+            by_party[party].append(seconds[sequence])
+        for party, own_seconds in by_party.items():
+            party.sequences_a_step = _affordable(own_seconds, budget_seconds)
+
+    def _for_each(
+        self,
+        results: dict[Sequence, Logits | Exception],
+        seconds: dict[Sequence, float],
+        action: Callable[[Job, Sequence, Logits], Outcome],
+    ) -> list[Outcome]:
+        """For each sequence that has logits. Its time is added to `seconds`, and a failure is its job's alone."""
+        outcomes = []
+        started = time.thread_time()
+        for sequence, logits in results.items():
+            if not sequence.cache:  # its job has failed in this step
+                continue
+            job = self._jobs[sequence.origin]
+            if isinstance(logits, Exception):
+                self._fail(job, logits)
+            elif len(logits.scores):
+                try:
+                    outcomes.append(action(job, sequence, logits))
+                except Exception as error:
+                    self._fail(job, error)
+            ended = time.thread_time()
+            seconds[sequence] += ended - started
+            started = ended
+        return outcomes
 
     def _fail(self, job: Job, error: Exception) -> None:
         if not isinstance(error, BudwoodError):

@@ -14,6 +14,7 @@ GUESS_OVERHEAD = 1.4  # a guess costs its row, and also its drafting, its logits
 PRIOR_TRIES = 4  # a kind's prior counts as this many guesses
 KIND_MEMORY = 0.99  # what is left of a kind's counts after each new guess
 RECENT_MEMORY = 0.97  # the same for the hit rate over all kinds
+IDLE_MEMORY = 0.998  # the same after each step in which no guess was made
 HOPELESS_HIT_RATE = 0.06  # under it, guessing from successors costs more than it saves
 
 
@@ -44,6 +45,10 @@ class RowCosts:
         self._hidden_rows = 0 if self._second_row_share else max(0, rows_behind_the_wait - 1)
         self.break_even_chance = max(GUESS_OVERHEAD * row_seconds * sequences / step_seconds, self._second_row_share)
 
+    @property
+    def can_pay(self) -> bool:
+        return self.pays(chance=1.0, earlier_guesses=0)
+
     def pays(self, chance: float, earlier_guesses: int) -> bool:
         cost = HIDDEN_ROW_COST if earlier_guesses < self._hidden_rows else 1
         return chance >= self.break_even_chance * cost
@@ -69,6 +74,12 @@ class HitRates:
     def chance(self, kind: Hashable, prior: float) -> float:
         counts = self._by_kind[kind]
         return (counts.right + PRIOR_TRIES * prior) / (counts.tried + PRIOR_TRIES)
+
+    def fade(self) -> None:
+        """Each kind's chance moves a little towards its prior."""
+        for counts in self._by_kind.values():
+            counts.right *= IDLE_MEMORY
+            counts.tried *= IDLE_MEMORY
 
     def count(self, kind: Hashable, was_right: bool) -> None:
         hit = float(was_right)

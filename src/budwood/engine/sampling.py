@@ -9,7 +9,7 @@ import numpy as np
 from budwood.errors import RequestError
 from budwood.settings import Settings
 
-FOLDS = 64  # `top_ids` first takes the maximum of this many scores at a time
+FOLDS = 64  # `shortlist` first takes the maximum of this many scores at a time
 LOWEST_FINITE = np.finfo(np.float32).min
 LARGEST_SANE_SCORE = 1e38
 LOWEST_EXPONENT = -80  # below it, exp gives subnormal numbers, which are slow
@@ -33,6 +33,13 @@ class PackedScore(NamedTuple):
         return tuple(np.frombuffer(self.packed_top, ALTERNATIVE).tolist()) if self.packed_top else ()
 
 
+class Row(NamedTuple):
+    """The scores of all tokens, or of some."""
+
+    scores: np.ndarray
+    ids: np.ndarray | None = None  # ascending. None stands for all.
+
+
 class Candidates(NamedTuple):
     ids: np.ndarray  # ascending
     weights: np.ndarray  # relative probabilities
@@ -45,27 +52,42 @@ def random_bits(seed: int, sequence: int, position: int) -> int:
 
 def check_finite(scores: np.ndarray) -> int:
     """Gives the place of the highest score."""
-    best = int(scores.argmax())
-    if scores[best] == -np.inf:
+    best = int(scores.argmax()) if len(scores) else None
+    if best is None or scores[best] == -np.inf:
         raise RequestError(NO_TOKEN_LEFT)
     if not abs(scores[best]) < LARGEST_SANE_SCORE:
         raise RequestError("The model's scores overflow. Check the adapter's weights and the request's penalties.")
     return best
 
 
+def _ids_reaching(scores: np.ndarray, sample: np.ndarray, count: int) -> np.ndarray:
+    """Of the scores that reach the `count`-th highest of `sample`, which is reordered, and of any that is no number."""
+    sample.partition(-count)
+    is_below = scores < max(sample[-count], LOWEST_FINITE)  # banned tokens need not tie
+    return np.logical_not(is_below, out=is_below).nonzero()[0]
+
+
+def shortlist(scores: np.ndarray, count: int) -> Row:
+    """The `count` highest scores, any that tie with the last, and perhaps a few more."""
+    width = len(scores) // FOLDS
+    if 2 * count > width:
+        ids = _few_top_ids(scores, count)
+    else:  # at least `count` scores reach the count-th highest of the folded maxima, which are quick to find
+        ids = _ids_reaching(scores, np.maximum.reduce(scores[: FOLDS * width].reshape(FOLDS, width)), count)
+    return Row(scores[ids], ids)
+
+
+def _few_top_ids(scores: np.ndarray, count: int) -> np.ndarray:
+    return np.arange(len(scores)) if count >= len(scores) else _ids_reaching(scores, scores.copy(), count)
+
+
 def top_ids(scores: np.ndarray, count: int) -> np.ndarray:
     """In ascending order, the ids of the `count` highest scores, and of any that tie with the last."""
-    if count >= len(scores):
-        return np.arange(len(scores))
-    # At least `count` scores reach the count-th highest of the folded maxima, which are quick to find.
-    width = len(scores) // FOLDS
-    maxima = scores[: FOLDS * width].reshape(FOLDS, width).max(axis=0) if 2 * count <= width else scores.copy()
-    maxima.partition(-count)
-    ids = (scores >= max(maxima[-count], LOWEST_FINITE)).nonzero()[0]  # banned tokens need not tie
-    if len(ids) <= count:
-        return ids
-    values = scores[ids]
-    return ids[values >= np.partition(values, -count)[-count]]
+    if 2 * count > len(scores) // FOLDS:
+        return _few_top_ids(scores, count)
+    best, ids = shortlist(scores, count)
+    assert ids is not None
+    return ids[_few_top_ids(best, count)]
 
 
 def ranked_ids(scores: np.ndarray, count: int) -> np.ndarray:
@@ -73,19 +95,41 @@ def ranked_ids(scores: np.ndarray, count: int) -> np.ndarray:
     return ids[(-scores[ids]).argsort(kind="stable")[:count]]
 
 
+def _log_of_sum(logits: np.ndarray, highest: np.float32) -> np.float32:
+    """Of `exp(logits - highest)`."""
+    exponents = logits - highest
+    if np.minimum.reduce(exponents) < LOWEST_EXPONENT:  # to look is much quicker than to clip
+        exponents.clip(LOWEST_EXPONENT, out=exponents)
+    return np.log(np.add.reduce(np.exp(exponents, out=exponents)))
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max()
-    return shifted - np.log(np.exp(shifted.clip(LOWEST_EXPONENT)).sum())
+    highest = logits.max()
+    return logits - highest - _log_of_sum(logits, highest)
 
 
-def score(logprobs: np.ndarray, token: int, alternatives: int) -> PackedScore:
-    if not alternatives:
-        return PackedScore(float(logprobs[token]), b"")
-    ids = ranked_ids(logprobs, alternatives)
-    top = np.empty(len(ids), ALTERNATIVE)
-    top["token"] = ids
-    top["logprob"] = logprobs[ids]
-    return PackedScore(float(logprobs[token]), top.tobytes())
+class Logprobs:
+    """Of one row of logits, which must stay as it is. Only those that are reported are worked out."""
+
+    def __init__(self, logits: np.ndarray, alternatives: int, best: Row | None = None) -> None:
+        """`best` is a shortlist that has the alternatives, if the caller has one."""
+        scores, ids = best or shortlist(logits, max(alternatives, 1))
+        assert ids is not None
+        self._logits = logits
+        self._highest = scores[check_finite(scores)]
+        self._log_of_sum = _log_of_sum(logits, self._highest)
+        places = (-scores).argsort(kind="stable")[:alternatives]
+        top = np.empty(len(places), ALTERNATIVE)
+        top["token"] = ids[places]
+        top["logprob"] = scores[places] - self._highest - self._log_of_sum
+        self._packed_top = top.tobytes()
+
+    def score(self, token: int) -> PackedScore:
+        return PackedScore(float(self._logits[token] - self._highest - self._log_of_sum), self._packed_top)
+
+
+def coldness_of(settings: Settings) -> float:
+    return min(1 / settings.temperature, LARGEST_COLDNESS)
 
 
 def candidates(scores: np.ndarray, settings: Settings, fewest: int = 1) -> Candidates:
@@ -106,7 +150,7 @@ def candidates(scores: np.ndarray, settings: Settings, fewest: int = 1) -> Candi
 
 def _heated(scores: np.ndarray, settings: Settings, fewest: int) -> tuple[Candidates, float]:
     """Temperature and top-k. Also the sum of the weights, which counts tokens too unlikely to be listed."""
-    coldness = np.float32(min(1 / settings.temperature, LARGEST_COLDNESS))
+    coldness = np.float32(coldness_of(settings))
     if settings.top_k > 0:
         ids = top_ids(scores, max(settings.top_k, fewest))
         values = scores[ids]
@@ -133,10 +177,11 @@ def _most_typical(among: Candidates, mass: float, fewest: int) -> Candidates:
     return Candidates(among.ids[is_kept], among.weights[is_kept])
 
 
-def race(among: Candidates, bits: int) -> np.ndarray:
+def race(among: Candidates, bits: int | np.ndarray) -> np.ndarray:
     """Each token's speed: its weight over an exponential time of its own. The fastest is a fair draw.
 
     A token's time depends on `bits` and its id alone, so a guess at the weights can often foresee the winner.
+    Many races run at once if the arrays have a row for each.
     """
     state = among.ids.astype(np.uint64) * GOLDEN + np.uint64(bits)
     for shift, factor in MIXERS:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from budwood.engine.excerpts import Excerpt
 from budwood.engine.runner import Adapter, Cache
 
 MAX_RUNNING = 128  # sequences that decode in one step
@@ -26,6 +27,7 @@ class Sequence:
     needs_only_top_scores: bool = False
     cache: Cache | None = None  # None while it waits
     draft: list[int] = field(default_factory=list)  # guesses at what follows, checked if there is room
+    excerpt: Excerpt | None = None  # the draft model's KV, held only while it has a cache
     cached_tokens: int = 0  # how many the prefix cache supplied
     last_step: int = 0  # the latest that it took part in
 
@@ -41,6 +43,11 @@ class Sequence:
     @property
     def pending_tokens(self) -> int:
         return 0 if self.is_idle else len(self.tokens) - self.computed_tokens
+
+    def drop_excerpt(self) -> None:
+        if self.excerpt:
+            self.excerpt.free()
+            self.excerpt = None
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 """A request as the engine sees it, and the events that it gives back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
@@ -24,6 +25,17 @@ class Constraint(Protocol):
         """True if the sequence ends with this token."""
 
     def fork(self) -> "Constraint": ...
+
+
+class Sieve(ABC):
+    """A constraint that can say of a few tokens whether it allows them, far sooner than it can restrict all.
+
+    Where it is a task's last, the engine asks about the best tokens, and calls `restrict` only if too few are allowed.
+    """
+
+    @abstractmethod
+    def allows(self, tokens: list[int]) -> list[bool]:
+        """For each, whether `restrict` would leave its score."""
 
 
 class StopState(Protocol):

@@ -7,6 +7,7 @@ from budwood.checkpoints.description import CONFIG_FILES, TOKENIZER_FILES, descr
 from budwood.checkpoints.files import unchanged
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.peft_config import LoraConfig
+from budwood.engine.excerpts import Draft
 from budwood.engine.runner import Adapter, Runner
 from budwood.errors import LoadError
 from budwood.finetunes.finetune import Finetune, read_defaults
@@ -34,6 +35,12 @@ class Base:
     is_fast_path: bool
     remote_code: bool
     identity: Identity
+    draft: Draft | None = None
+
+    def close(self) -> None:
+        self.runner.close()
+        if self.draft:
+            self.draft.runner.close()
 
     def attach(self, name: str, source: Source, recipe: Recipe | None = None) -> Finetune:
         with unchanged(source, CHECKPOINT_FILES):

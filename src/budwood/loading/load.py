@@ -18,6 +18,7 @@ from budwood.errors import LoadError
 from budwood.finetunes.adapters import Adapters
 from budwood.finetunes.base import CHECKPOINT_FILES, Base
 from budwood.loading.devices import find_gpu
+from budwood.loading.drafts import choose_draft
 from budwood.loading.runners import Hardware, run_base
 from budwood.machine import format_size, parse_size, usable_cores
 from budwood.options import LoadOptions, Name, as_list
@@ -49,6 +50,7 @@ def load(model: Name, **options: Any) -> Model:
     load_checker = partial(load, device=chosen.device, threads=chosen.threads, safety="none")
     safety = Safety(as_list(chosen.safety), recipe.safety, load_checker)
     base_source = _find_base(source, chosen)
+    draft_source = choose_draft(chosen, recipe)
 
     with ExitStack() as on_failure:
         with unchanged(base_source, CHECKPOINT_FILES):
@@ -59,8 +61,9 @@ def load(model: Name, **options: Any) -> Model:
                 hardware=hardware,
                 remote_code=chosen.trust_remote_code,
                 same_names=_names_of_base(source, chosen),
+                draft_source=draft_source,
             )
-            on_failure.callback(base.runner.close)
+            on_failure.callback(base.close)
         adapters = Adapters(
             base,
             main=base.attach(source.name, source, recipe) if source.is_adapter else base.finetune,

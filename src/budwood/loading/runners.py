@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.backends.interface import PAGE_TOKENS, PageKind
@@ -11,6 +12,7 @@ from budwood.checkpoints.tensors import Tensors
 from budwood.decoder.architecture import Architecture
 from budwood.decoder.checkpoint import Checkpoint
 from budwood.decoder.decoder import Decoder
+from budwood.engine.excerpts import MAX_EXCERPT_TOKENS, Draft
 from budwood.engine.memory import pages_for
 from budwood.engine.paged_runner import PagedRunner
 from budwood.engine.runner import Adapter, Runner
@@ -19,6 +21,7 @@ from budwood.finetunes.base import Base
 from budwood.finetunes.finetune import Finetune, read_defaults
 from budwood.finetunes.identity import Identity
 from budwood.loading.devices import CPU_KV_TOKENS, Placement, on_cpu, on_gpu
+from budwood.loading.drafts import DraftCheckpoint
 from budwood.machine import available_memory, format_size
 from budwood.recipes.recipe import Recipe
 from budwood.text.language import Language
@@ -30,12 +33,18 @@ log = logging.getLogger("budwood")
 
 DEFAULT_KV_SHARE = 0.5  # of the free memory, at most
 DEFAULT_RECURRENT_STATES = 64  # for 16 streams and their snapshots
+MOST_DRAFT_KV_TOKENS = 16 * MAX_EXCERPT_TOKENS  # a draft seldom pays for more streams
 
 
 class Hardware(NamedTuple):
     gpu: "Gpu | None"
     threads: int
     kv_bytes: int | None  # as the user asked
+
+
+class _KvNeed(NamedTuple):
+    least_bytes: int
+    wanted_bytes: int
 
 
 class _Common(NamedTuple):
@@ -47,7 +56,14 @@ class _Common(NamedTuple):
 
 
 def run_base(
-    source: Source, *, recipe: Recipe, quantize: str, hardware: Hardware, remote_code: bool, same_names: Sequence[str]
+    source: Source,
+    *,
+    recipe: Recipe,
+    quantize: str,
+    hardware: Hardware,
+    remote_code: bool,
+    same_names: Sequence[str],
+    draft_source: Source | None,
 ) -> Base:
     """`same_names` are those that the user has said are this model's."""
     description = describe(source, remote_code)
@@ -55,20 +71,34 @@ def run_base(
         raise LoadError(f"{source.name} has no tokenizer. Save one into it with tokenizer.save_pretrained().")
     defaults = read_defaults(source, description.config)
 
+    language = Language.of(description)
+    draft = DraftCheckpoint(draft_source, source.name, language.codec) if draft_source else None
+
     def finetune_of(adapter: Adapter) -> Finetune:
-        return Finetune(source.name, source, adapter, Language.of(description), defaults, recipe)
+        return Finetune(source.name, source, adapter, language, defaults, recipe)
 
     common = _Common(finetune_of, remote_code, same_names)
     try:
         placement = _place(source, description.config, quantize, hardware, remote_code)
     except UnsupportedError as lack:
-        return _on_transformers(source, str(lack), quantize, hardware, common)
-    decoder = Decoder(placement.weights, placement.max_rows)
-    try:
-        return _on_decoder(decoder, placement, hardware, common)
-    except BaseException:
-        decoder.program.close()
-        raise
+        base = _on_transformers(source, str(lack), quantize, hardware, common)
+        if draft:
+            log.warning("That path has no speculation, so the draft %s is not used.", draft.name)
+        return base
+    with ExitStack() as on_failure:
+        decoder = Decoder(placement.weights, placement.max_rows)
+        on_failure.callback(decoder.program.close)
+        if draft:
+            draft_decoder = draft.place_beside(placement, hardware.gpu)
+            on_failure.callback(draft_decoder.program.close)
+            kv_bytes, draft_kv_bytes = _share_kv(decoder, draft_decoder, placement, hardware)
+            base = _on_decoder(decoder, kv_bytes, common, draft.run(draft_decoder, draft_kv_bytes))
+        else:
+            need = _kv_need(decoder, placement.kv_tokens)
+            kv_bytes = _kv_bytes(need, free_bytes=placement.free_memory(), asked_bytes=hardware.kv_bytes)
+            base = _on_decoder(decoder, kv_bytes, common, draft=None)
+        on_failure.pop_all()
+    return base
 
 
 def _place(source: Source, config: dict[str, Any], quantize: str, hardware: Hardware, remote_code: bool) -> Placement:
@@ -80,20 +110,34 @@ def _place(source: Source, config: dict[str, Any], quantize: str, hardware: Hard
     return on_cpu(checkpoint, quantize, hardware.threads)
 
 
-def _on_decoder(decoder: Decoder, placement: Placement, hardware: Hardware, common: _Common) -> Base:
-    weights = placement.weights
-    page_bytes = decoder.program.state.page_bytes
+def _kv_need(decoder: Decoder, kv_tokens: int) -> _KvNeed:
+    state = decoder.program.state
     wanted_pages = {
-        PageKind.FULL: pages_for(placement.kv_tokens),
-        PageKind.WINDOW: pages_for(CPU_KV_TOKENS + decoder.program.state.window_tokens),
+        PageKind.FULL: pages_for(kv_tokens),
+        PageKind.WINDOW: pages_for(CPU_KV_TOKENS + state.window_tokens),
         PageKind.RECURRENT: DEFAULT_RECURRENT_STATES,
     }
-    kv_bytes = _kv_bytes(
-        least_bytes=sum(page_bytes.values()),
-        wanted_bytes=sum(wanted_pages[kind] * size for kind, size in page_bytes.items()),
-        free_bytes=placement.free_memory(),
-        asked_bytes=hardware.kv_bytes,
+    return _KvNeed(
+        least_bytes=sum(state.page_bytes.values()),
+        wanted_bytes=sum(wanted_pages[kind] * size for kind, size in state.page_bytes.items()),
     )
+
+
+def _share_kv(decoder: Decoder, draft: Decoder, placement: Placement, hardware: Hardware) -> tuple[int, int]:
+    """The bytes of the model's KV and of its draft's. They share one budget, in proportion to what each wants."""
+    own = _kv_need(decoder, placement.kv_tokens)
+    drafts = _kv_need(draft, min(placement.kv_tokens // 2, MOST_DRAFT_KV_TOKENS))
+    both = _KvNeed(own.least_bytes + drafts.least_bytes, own.wanted_bytes + drafts.wanted_bytes)
+    free_bytes = placement.free_memory() - (0 if hardware.gpu else draft.weights.nbytes)  # a CPU's are only mapped
+    total_bytes = _kv_bytes(both, free_bytes=free_bytes, asked_bytes=hardware.kv_bytes)
+    share = min(drafts.wanted_bytes, total_bytes * drafts.wanted_bytes // both.wanted_bytes)
+    draft_bytes = min(max(share, drafts.least_bytes), total_bytes - own.least_bytes)
+    return total_bytes - draft_bytes, draft_bytes
+
+
+def _on_decoder(decoder: Decoder, kv_bytes: int, common: _Common, draft: Draft | None) -> Base:
+    weights = decoder.weights
+    page_bytes = decoder.program.state.page_bytes
     runner = PagedRunner(decoder, kv_bytes)
     _tell_of_short_context(runner, weights.architecture.context)
     token_page_bytes = sum(size for kind, size in page_bytes.items() if kind is not PageKind.RECURRENT)
@@ -110,6 +154,7 @@ def _on_decoder(decoder: Decoder, placement: Placement, hardware: Hardware, comm
         kv_bytes_per_token=token_page_bytes // PAGE_TOKENS,
         is_fast_path=True,
         remote_code=common.remote_code,
+        draft=draft,
     )
 
 
@@ -122,12 +167,9 @@ def _on_transformers(source: Source, lack: str, quantize: str, hardware: Hardwar
     tensors = Tensors(source)
     model = TorchModel(tensors, quantize, hardware.gpu is not None, hardware.threads, common.remote_code)
     page_bytes = model.kv_bytes_per_token * PAGE_TOKENS
-    kv_bytes = _kv_bytes(
-        least_bytes=page_bytes,
-        wanted_bytes=pages_for(max(model.context, CPU_KV_TOKENS) + model.state_tokens) * page_bytes,
-        free_bytes=available_memory(),
-        asked_bytes=hardware.kv_bytes,
-    )
+    wanted_pages = pages_for(max(model.context, CPU_KV_TOKENS) + model.state_tokens)
+    need = _KvNeed(least_bytes=page_bytes, wanted_bytes=wanted_pages * page_bytes)
+    kv_bytes = _kv_bytes(need, free_bytes=available_memory(), asked_bytes=hardware.kv_bytes)
     runner = TorchRunner(model.context, kv_bytes // page_bytes * PAGE_TOKENS, model.state_tokens)
     _tell_of_short_context(runner, model.context)
     return Base(
@@ -146,14 +188,14 @@ def _on_transformers(source: Source, lack: str, quantize: str, hardware: Hardwar
     )
 
 
-def _kv_bytes(*, least_bytes: int, wanted_bytes: int, free_bytes: int, asked_bytes: int | None) -> int:
+def _kv_bytes(need: _KvNeed, *, free_bytes: int, asked_bytes: int | None) -> int:
     if asked_bytes is None:
-        return max(least_bytes, min(wanted_bytes, int(free_bytes * DEFAULT_KV_SHARE)))
+        return max(need.least_bytes, min(need.wanted_bytes, int(free_bytes * DEFAULT_KV_SHARE)))
     if asked_bytes > free_bytes:
         free = format_size(max(free_bytes, 0))
         raise BudwoodError(f"The KV memory is {format_size(asked_bytes)}, but {free} is free.")
-    if asked_bytes < least_bytes:
-        raise BudwoodError(f"The KV memory must hold one page, which takes {format_size(least_bytes)}.")
+    if asked_bytes < need.least_bytes:
+        raise BudwoodError(f"The KV memory must hold one page, which takes {format_size(need.least_bytes)}.")
     return asked_bytes
 
 

@@ -24,6 +24,7 @@ class Recipe:
     source: str = ""  # the content as sorted JSON: the same however the file is spelt, and in every release
     origin: str = field(default="", compare=False)  # its built-in name, or its file
     quantize: str | None = None
+    draft: str | None = None  # a folder or a Hub id
     safety: tuple[str, ...] = ()
     fields: Mapping[str, Any] = field(default_factory=dict)  # each one's default; None if it is required
     prompt: PromptRules = PromptRules()
@@ -71,12 +72,12 @@ def recipe_in(folder: Path) -> Recipe:
 def read_recipe(path: Path) -> Recipe:
     origin = path.stem if path.parent == BUILT_IN else str(path)
     try:
-        return _parse(tomllib.loads(read_text(path)), origin)
+        return _parse(tomllib.loads(read_text(path)), origin, path.parent)
     except (BudwoodError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise LoadError(f"In the recipe {path}: {first_line(error)}") from error
 
 
-def _parse(content: dict[str, Any], origin: str) -> Recipe:
+def _parse(content: dict[str, Any], origin: str, folder: Path) -> Recipe:
     from budwood.recipes import validation  # importing pydantic is slow, and a model with no recipe needs none
 
     version = content.get("version")
@@ -93,10 +94,12 @@ def _parse(content: dict[str, Any], origin: str) -> Recipe:
     fields = validation.read_fields(prompt, top.fields)
     validation.check_trimming(prompt)
     _decode_json_schema(content.get("generation", {}))  # so `source` is the same for a string and a table
+    content.pop("draft", None)  # it changes no text, so a batch resumes with or without it
     return Recipe(
         source=json.dumps(content, sort_keys=True, default=str),
         origin=origin,
         quantize=None if top.quantize is None else read_quantization(top.quantize),
+        draft=None if top.draft is None else _find_draft(top.draft, folder),
         safety=tuple(top.safety),
         fields=fields,
         prompt=prompt,
@@ -106,6 +109,13 @@ def _parse(content: dict[str, Any], origin: str) -> Recipe:
         output=output,
         reply=reply,
     )
+
+
+def _find_draft(name: str, folder: Path) -> str:
+    """A relative path starts at the recipe's folder."""
+    if not name.strip():
+        raise LoadError("draft is empty. Give a folder or a Hub id.")
+    return str(folder / name) if (folder / name).is_dir() else name
 
 
 def _decode_json_schema(generation: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ LimitedSetting = Literal[
 class TopLevel:
     version: int | None = None
     quantize: str | None = None
+    draft: str | None = None
     safety: list[str] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] = field(default_factory=dict)  # its keys are those of `Settings`

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -38,11 +38,31 @@ class _Gauges(Collector):
             yield GaugeMetricFamily(f"budwood_{name}", meaning, value)
 
 
+class _Speculation(Collector):
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
+        now = self._model.speculation_statistics()
+        checked = CounterMetricFamily("budwood_guessed_tokens", "Guesses that steps checked", labels=["source"])
+        accepted = CounterMetricFamily("budwood_accepted_tokens", "Guesses that saved a step", labels=["source"])
+        for source, count in (("draft", now.from_draft), ("text", now.from_text)):
+            checked.add_metric([source], count.checked)
+            accepted.add_metric([source], count.accepted)
+        yield checked
+        yield accepted
+        yield CounterMetricFamily("budwood_steps", "Forward passes of the model", now.steps)
+        yield CounterMetricFamily("budwood_draft_rows", "Tokens that the draft model computed", now.draft_rows)
+        yield GaugeMetricFamily("budwood_draft_kv_pages", "Pages in the draft's KV memory", now.draft_kv_pages)
+        yield GaugeMetricFamily("budwood_draft_kv_pages_in_use", "Those that are held", now.draft_kv_pages_in_use)
+
+
 class Metrics:
     def __init__(self, model: Model) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.registry.register(_Gauges(model))
+        self.registry.register(_Speculation(model))
         self.requests = Counter("budwood_requests", "HTTP requests", ["route", "status"], registry=self.registry)
         self._prompt_tokens = self._by_adapter("prompt_tokens", "Tokens of prompts")
         self._cached_tokens = self._by_adapter("cached_tokens", "Tokens of prompts that the prefix cache supplied")
