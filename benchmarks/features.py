@@ -27,6 +27,7 @@ from budwood.settings import Settings
 SMALL, LARGE = fixtures.MODELS["360M"], fixtures.MODELS["1.7B"]
 RUNS = count(100)
 DECODING = Workload(16, 1, 6, 32)
+EXPLAIN = "<|im_start|>user\nExplain this to a beginner: {}<|im_end|>\n<|im_start|>assistant\n"
 TEXT = "[a-zA-Z ,.]{900}"
 CONTROLS = {
     "repetition_penalty": {"repetition_penalty": 1.2},
@@ -212,6 +213,58 @@ def threads():
         say(f"{label} on 1, 2, 8 threads", f"{', '.join(f'{each[name]:.0f}' for each in rates.values())} tokens/s")
 
 
+def draft():
+    """Beside no draft. Each line also has counts, which do not drift."""
+    chat = Workload(1, 1, 20, 128, EXPLAIN, SAMPLED | {"ignore_eos": False})
+    works = {
+        "chat": chat,
+        "chat, greedy": chat._replace(sampling={"temperature": 0}),
+        "chat under a regex": chat._replace(sampling=chat.sampling | {"regex": TEXT}),
+        "chat, 4 clients": chat._replace(clients=4, new_tokens=64),
+        "8 tokens after 1,000": Workload(1, 1, 750, 8),
+        "temperature 5": chat._replace(new_tokens=48, sampling=SAMPLED | {"temperature": 5, "top_k": 1000}),
+        "`grounded`": STANDARD["grounded"],
+        "`crowd`": STANDARD["crowd"],
+    }
+    with load(LARGE, draft=fixtures.MODELS["135M"]) as on, load(LARGE) as off:
+        for label, work in works.items():
+            before = on.speculation_statistics()
+            gain = ratio((work, in_process(on)), (work, in_process(off)), 3) - 1
+            after = on.speculation_statistics()
+            checked = after.from_draft.checked - before.from_draft.checked
+            accepted = after.from_draft.accepted - before.from_draft.accepted
+            steps = after.steps - before.steps
+            say(f"The 135M as the 1.7B's draft: {label}", f"{gain:+.0%}; {accepted} of {checked} right, {steps} steps")
+
+
+def choosing():
+    """The engine's own thread, outside the model: what more cores cannot shorten."""
+    with load(speculate=False) as model:
+        clock = time.pthread_getcpuclockid(model.engine._thread.ident)
+        forward = model.engine.runner.forward
+        in_model = []
+
+        def timed_forward(chunks):
+            started = time.thread_time()
+            logits = forward(chunks)
+            in_model.append(time.thread_time() - started)
+            return logits
+
+        def microseconds(clients, extra):
+            work = DECODING._replace(clients=clients, sampling=SAMPLED | extra)
+            in_model.clear()
+            started = time.clock_gettime(clock)
+            measure(work, next(RUNS), in_process(model))
+            seconds = time.clock_gettime(clock) - started - sum(in_model)
+            return 1e6 * seconds / (len(work.prompts(0)) * work.new_tokens)
+
+        model.engine.runner.forward = timed_forward
+        cases = {"sampling": {}} | {name: CONTROLS[name] for name in ("logprobs", "regex", "json_schema")}
+        for name, extra in cases.items():
+            spent = (min(microseconds(clients, extra) for _ in range(3)) for clients in (1, 16, 64))
+            say(f"Serial work, {name}: 1, 16, 64 clients", f"{', '.join(f'{one:.0f}' for one in spent)} µs a token")
+
+
 def speculation():
     """Forbidding repeats rules out any gain from looping text. Random text is where guesses are all in vain."""
     solo = STANDARD["solo"]._replace(new_tokens=64)
@@ -229,8 +282,11 @@ def speculation():
 
 PARTS = {
     part.__name__: part
-    for part in (machine, starting, interfaces, controls, adapters, lengths, threads, speculation, eight_billion)
-}
+    for part in (
+        machine, starting, interfaces, controls, choosing, adapters, lengths, threads, speculation, draft,
+        eight_billion,
+    )
+}  # fmt: skip
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -33,7 +33,7 @@ OPTION = np.dtype(
         ("total", np.float64),
         ("parent", np.int32),  # a place in `live`
         ("token", np.int32),
-        ("logprob", np.float32),  # the model's own
+        ("logprob", np.float32),  # the model's own, where it is reported
     ]
 )
 
@@ -79,8 +79,7 @@ class BeamJob(Job):
         settings = self.settings
         beam = self._beams[sequence]
         place = self.live.index(sequence)
-        logprobs = log_softmax(logits)
-        scores = logprobs.copy()
+        scores = log_softmax(logits)
         beam.rules.shape(scores, sequence.tokens)
         if scores.max() == -np.inf:  # this beam ends here, and others may go on
             return Outlook(np.zeros(0, OPTION), None)
@@ -100,9 +99,11 @@ class BeamJob(Job):
         options["total"] = beam.total + scores[tokens].astype(np.float64)
         options["parent"] = place
         options["token"] = tokens
-        options["logprob"] = logprobs[tokens]
-        best = None if settings.logprobs is None else Logprobs(logits, settings.logprobs).score(int(tokens[0]))
-        return Outlook(options, best)
+        if settings.logprobs is None:
+            return Outlook(options, None)
+        logprobs = Logprobs(logits, settings.logprobs)
+        options["logprob"] = logprobs.of(tokens)
+        return Outlook(options, logprobs.score(int(tokens[0])))
 
     def _worth_weighing(self, keys: np.ndarray) -> np.ndarray:
         tokens = ranked_ids(keys, self._weighed)

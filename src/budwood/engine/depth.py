@@ -14,7 +14,7 @@ MAX_DEPTH = 8
 
 class Depth:
     def __init__(self, *, steps: Curve, passes: Curve, sequences: int, guessing: int, hit_rate: float) -> None:
-        """`guessing` of the step's `sequences` can have guesses, of which `hit_rate` are right."""
+        """`guessing` of the step's `sequences` take guesses, of which `hit_rate` are right."""
         self._steps = steps
         self._passes = passes
         # The tokens that 1, 2, ... more guesses add to a sequence whose guesses so far are right

@@ -17,12 +17,19 @@ from budwood.engine.step_times import StepTimes
 
 MAX_HIT_RATES = 256  # one for each tenant and adapter
 CONTEXT_UNIT_TOKENS = 512  # steps are timed apart by the tokens that they attend to: under this, twice this, and so on
+GUESS_COUNT_BITS = 3  # and by so many leading bits of their number of guesses
 LEAST_EXPECTED_TOKENS = 32  # a reply is expected to go on for this many, and as many again as it has
 MOST_ROWS_IN_FIRST_PASS = MAX_DEPTH + 2  # of one sequence. More than this is read in passes of its own.
 
 
 def _load(sequences: int, context_tokens: int) -> tuple[int, int]:
     return sequences, (context_tokens // CONTEXT_UNIT_TOKENS).bit_length()
+
+
+def _rounded(guesses: int) -> int:
+    """So that a large batch soon meets a number again."""
+    unit = 1 << max(0, guesses.bit_length() - GUESS_COUNT_BITS)
+    return round(guesses / unit) * unit
 
 
 class DraftModel:
@@ -41,9 +48,10 @@ class DraftModel:
         """Of the large model."""
         self._step += 1
         rows = sum(chunk.row_count for chunk in chunks)
-        if rows - sum(chunk.guessed_rows for chunk in chunks) == len(chunks):
+        guesses = sum(chunk.guessed_rows for chunk in chunks)
+        if rows - guesses == len(chunks):
             load = _load(len(chunks), context_tokens=sum(chunk.first_position for chunk in chunks))
-            self._step_times.record(load, rows, seconds, self._step)
+            self._step_times.record(load, len(chunks) + _rounded(guesses), seconds, self._step)
         else:
             self._step_times.record_prompt(rows, seconds)
 
@@ -52,15 +60,14 @@ class DraftModel:
         spare_rows = self._target.max_rows - len(running)
         if spare_rows < len(drafters) or any(sequence.pending_tokens > 1 for sequence in running):
             return set()  # the next step is full, or spends its spare rows on a prompt
-        lines = [self._line(drafter) for drafter in drafters]
-        lines = [line for line in lines if line.wants_guess]
+        lines = [Line(drafter, self._hit_rates_of(drafter)) for drafter in drafters]
         depth = self._depth(lines, running)
         if depth is None or not depth.seconds_saved:
             for hit_rates in {self._hit_rates_of(drafter) for drafter in drafters}:
                 hit_rates.fade()  # or a bad run would never be forgiven
             return set()
 
-        lines = self._caught_up(lines, depth)
+        lines = self._caught_up([line for line in lines if line.wants_guess()], depth)
         self._run_passes(lines, depth, rows=len(running))
         lines = [line for line in lines if line.has_guessed]
         least_chance = depth.least_chance([chance for line in lines for chance in line.chances], rows=len(running))
@@ -72,14 +79,11 @@ class DraftModel:
         origin = drafter.sequence.origin
         return self._hit_rates(origin.tenant, origin.adapter.digest)
 
-    def _line(self, drafter: Drafter) -> Line:
-        return Line(drafter, self._hit_rates_of(drafter))
-
     def _depth(self, lines: list[Line], running: list[Sequence]) -> Depth | None:
         """None until steps like the next have been timed."""
         load = _load(len(running), context_tokens=sum(sequence.computed_tokens for sequence in running))
         steps = self._step_times.curve(load, self._step)
-        if not lines or not steps:
+        if not steps:
             return None
         return Depth(
             steps=steps,
@@ -92,7 +96,7 @@ class DraftModel:
     def _caught_up(self, lines: list[Line], depth: Depth) -> list[Line]:
         """Those whose text the draft model has read, or nearly. It reads at most one step's rows at a time."""
         spare_rows = self._draft.runner.max_rows
-        most_unread = min(MOST_ROWS_IN_FIRST_PASS, spare_rows // len(lines))
+        most_unread = min(MOST_ROWS_IN_FIRST_PASS, spare_rows // max(1, len(lines)))
         caught_up = []
         for line in lines:
             excerpt = self._excerpt_of(line.sequence)
@@ -146,7 +150,7 @@ class DraftModel:
                 line.guess(results[line.sequence], self._draft.shared_tokens)
             self._pass_times.record(None, len(lines), time.perf_counter() - started, self._step)
             rows += len(lines)
-            lines = [line for line in lines if line.wants_guess]
+            lines = [line for line in lines if line.wants_guess()]
 
     def _forward(self, chunks: dict[Sequence, Chunk[Cache]]) -> dict[Sequence, Logits]:
         """Where it fails, as when a GPU is short of memory, a sequence just goes without guesses."""

@@ -67,6 +67,12 @@ class KvPages:
         written_next = computed // PAGE_TOKENS
         return written_next < len(self.pages) and self._pool.is_shared(self.pages[written_next])
 
+    def is_ready(self, computed: int, length: int) -> bool:
+        """Whether `reserve` has nothing to do."""
+        return computed < length <= len(self.pages) * PAGE_TOKENS and self._pool.is_private(
+            self.pages[computed // PAGE_TOKENS]
+        )
+
     def bytes_to_reserve(self, computed: int, length: int) -> int:
         return (self._missing_pages(length) + int(self._needs_copy(computed))) * self._pool.page_bytes
 

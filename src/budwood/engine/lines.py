@@ -7,10 +7,9 @@ from budwood.engine.drafter import Drafter, Guess
 from budwood.engine.draws import Draw
 from budwood.engine.odds import HitRates
 from budwood.engine.sampling import Row, race
-from budwood.errors import RequestError
 
 PRIOR_HIT_RATE = 0.6  # of a draft model, until its guesses have been counted
-CONFIDENCE_LEVELS = 8
+CONFIDENCE_LEVELS = 8  # and one more for a guess that has no rival
 HIGHEST_PRIOR = 0.95
 GREEDY_RIVALS = 8  # a greedy guess's confidence is its share among so many tokens
 
@@ -27,19 +26,18 @@ class Line:
         self._guesses: list[list[Guess]] = []  # as `Drafter.start_with` takes them
         self._rules = drafter.draws.rules
         self._has_ended = False
-        self._look_for_copy()
-
-    def _look_for_copy(self) -> None:
-        self._copy, is_trusted = self.drafter.copy_after(self.tokens)
-        self._prefers_copy = is_trusted and self._copy is not None and self._copy.chance >= self.hit_rate
+        self._copy: Guess | None = None  # for the next position
 
     @property
     def has_guessed(self) -> bool:
         return bool(self._guesses)
 
-    @property
     def wants_guess(self) -> bool:
-        return not self._has_ended and not self._prefers_copy and len(self.tokens) < self.drafter.most_guesses
+        """Not where a copy, which costs no pass, is as good. Ask it before each guess."""
+        if self._has_ended or len(self.tokens) >= self.drafter.most_guesses:
+            return False
+        self._copy, is_trusted = self.drafter.copy_after(self.tokens)
+        return not (self._copy and is_trusted and self._copy.chance >= self.hit_rate)
 
     def guess(self, logits: Logits, shared_tokens: int) -> None:
         """`logits` are the draft model's, after the tokens so far."""
@@ -48,7 +46,7 @@ class Line:
         try:
             token, confidence = self._draw(self._fit(logits, shared_tokens))
             self._has_ended = self._rules.advance(index=0, token=token, token_score=None).ended_by is not None
-        except RequestError:  # such as a dead end, which only the real text may report
+        except Exception:  # such as a grammar's dead end. If the real text meets it too, that fails the request.
             self._has_ended = True
             return
 
@@ -62,7 +60,6 @@ class Line:
             self.chance *= guess.chance
             self.tokens.append(token)
             self.chances.append(self.chance)
-            self._look_for_copy()
 
     def _fit(self, logits: Logits, shared_tokens: int) -> Row:
         """To the vocabulary of the sequence's adapter."""

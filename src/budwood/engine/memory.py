@@ -90,6 +90,10 @@ class PagePool:
     def is_shared(self, page: int) -> bool:
         return self._users[page] > 1
 
+    def is_private(self, page: int) -> bool:
+        """No other sequence holds it or can find it."""
+        return self._users[page] == 1 and page not in self._keys
+
     def own_copy(self, page: int) -> int:
         """In exchange for the caller's share of `page`."""
         copy = self.take()

@@ -40,6 +40,10 @@ class PagedCache:
         return self.adapter.patched
 
     @property
+    def _only_kv(self) -> KvPages | None:
+        return self._kv.get(PageKind.FULL) if len(self._memory.pools) == 1 else None
+
+    @property
     def _holdings(self) -> list[KvPages | RecurrentState]:
         """A snapshot is the likeliest to be missing, so it is looked for first."""
         return [self._recurrent, *self._kv.values()] if self._recurrent else [*self._kv.values()]
@@ -88,6 +92,9 @@ class PagedCache:
 
     def reserve(self, length: int) -> bool:
         computed = len(self.tokens)
+        only_kv = self._only_kv
+        if only_kv and only_kv.is_ready(computed, length):  # the usual case while decoding
+            return True
         for kv in self._kv.values():
             kv.slide(computed)
         holdings = self._holdings

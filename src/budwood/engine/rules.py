@@ -45,12 +45,12 @@ class Rules:
     def narrow(self, scores: np.ndarray, tokens: list[int], least_listed: int) -> Row:
         """Shapes the scores, and gives a part of them that has every token that can be drawn."""
         last = self._constraints[-1] if self._constraints else None
-        if last and isinstance(last, Sieve) and 0 < self._drawn_from <= MOST_SIFTED:
+        if isinstance(last, Sieve) and 0 < self._drawn_from <= MOST_SIFTED:
             self._shape(scores, tokens, self._constraints[:-1])
             best = shortlist(scores, 2 * self._drawn_from + SPARE_CANDIDATES)
             if allowed := _sift(best, last, self._drawn_from):
                 return allowed
-            last.restrict(scores)
+            self._constraints[-1].restrict(scores)
         elif self.changes_scores:
             self.shape(scores, tokens)
         needs_only_the_best = not self.task.settings.do_sample and least_listed <= 1
@@ -87,17 +87,17 @@ def _sift(best: Row, sieve: Sieve, count: int) -> Row | None:
     order = best.scores.argsort()[::-1]
     ranked = best.ids[order].tolist()
     verdicts: list[bool] = []
-    missing = count
-    while missing:
-        asked = len(verdicts)
-        end = asked + (missing if asked else min(missing, FIRST_ASKED))
-        refused = asked - (count - missing)
-        if end >= len(ranked) or 2 * refused > max(asked, FIRST_ASKED):
+    asked = allowed = 0
+    while allowed < count:
+        end = asked + count - allowed if asked else min(count, FIRST_ASKED)
+        refuses_most = 2 * (asked - allowed) > max(asked, FIRST_ASKED)
+        if end >= len(ranked) or refuses_most:
             return None
         verdicts += sieve.allows(ranked[asked:end])
-        missing = count - sum(verdicts)
-    if not best.scores[order[len(verdicts)]] < best.scores[order[len(verdicts) - 1]] <= best.scores[order[0]]:
-        return None  # also where a score is not a number
-    places = order[: len(verdicts)] if len(verdicts) == count else order[: len(verdicts)][verdicts]
-    places = np.sort(places)
+        asked = end
+        allowed = verdicts.count(True)
+    if best.scores[order[asked]] == best.scores[order[asked - 1]]:
+        return None
+    places = order[:asked] if allowed == asked else order[:asked][verdicts]
+    places.sort()
     return Row(best.scores[places], best.ids[places])

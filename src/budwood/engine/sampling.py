@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from budwood.engine.exponentials import sum_of_exponentials
 from budwood.errors import RequestError
 from budwood.settings import Settings
 
@@ -60,34 +61,26 @@ def check_finite(scores: np.ndarray) -> int:
     return best
 
 
-def _ids_reaching(scores: np.ndarray, sample: np.ndarray, count: int) -> np.ndarray:
-    """Of the scores that reach the `count`-th highest of `sample`, which is reordered, and of any that is no number."""
-    sample.partition(-count)
-    is_below = scores < max(sample[-count], LOWEST_FINITE)  # banned tokens need not tie
-    return np.logical_not(is_below, out=is_below).nonzero()[0]
-
-
 def shortlist(scores: np.ndarray, count: int) -> Row:
-    """The `count` highest scores, any that tie with the last, and perhaps a few more."""
+    """The `count` highest scores, any that tie with the last or are no number, and perhaps more."""
+    if count >= len(scores):
+        return Row(scores.copy(), np.arange(len(scores)))
+    # At least `count` scores reach the count-th highest of the folded maxima, which are quick to find.
     width = len(scores) // FOLDS
-    if 2 * count > width:
-        ids = _few_top_ids(scores, count)
-    else:  # at least `count` scores reach the count-th highest of the folded maxima, which are quick to find
-        ids = _ids_reaching(scores, np.maximum.reduce(scores[: FOLDS * width].reshape(FOLDS, width)), count)
+    maxima = np.maximum.reduce(scores[: FOLDS * width].reshape(FOLDS, width)) if 2 * count <= width else scores.copy()
+    maxima.partition(-count)
+    is_below = scores < max(maxima[-count], LOWEST_FINITE)  # banned tokens need not tie
+    ids = np.logical_not(is_below, out=is_below).nonzero()[0]
     return Row(scores[ids], ids)
-
-
-def _few_top_ids(scores: np.ndarray, count: int) -> np.ndarray:
-    return np.arange(len(scores)) if count >= len(scores) else _ids_reaching(scores, scores.copy(), count)
 
 
 def top_ids(scores: np.ndarray, count: int) -> np.ndarray:
     """In ascending order, the ids of the `count` highest scores, and of any that tie with the last."""
-    if 2 * count > len(scores) // FOLDS:
-        return _few_top_ids(scores, count)
-    best, ids = shortlist(scores, count)
+    values, ids = shortlist(scores, count)
     assert ids is not None
-    return ids[_few_top_ids(best, count)]
+    if len(ids) <= count:
+        return ids
+    return ids[values >= np.partition(values, -count)[-count]]
 
 
 def ranked_ids(scores: np.ndarray, count: int) -> np.ndarray:
@@ -95,17 +88,9 @@ def ranked_ids(scores: np.ndarray, count: int) -> np.ndarray:
     return ids[(-scores[ids]).argsort(kind="stable")[:count]]
 
 
-def _log_of_sum(logits: np.ndarray, highest: np.float32) -> np.float32:
-    """Of `exp(logits - highest)`."""
-    exponents = logits - highest
-    if np.minimum.reduce(exponents) < LOWEST_EXPONENT:  # to look is much quicker than to clip
-        exponents.clip(LOWEST_EXPONENT, out=exponents)
-    return np.log(np.add.reduce(np.exp(exponents, out=exponents)))
-
-
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    highest = logits.max()
-    return logits - highest - _log_of_sum(logits, highest)
+    shifted = logits - logits.max()
+    return shifted - np.log(np.exp(shifted.clip(LOWEST_EXPONENT)).sum())
 
 
 class Logprobs:
@@ -117,15 +102,18 @@ class Logprobs:
         assert ids is not None
         self._logits = logits
         self._highest = scores[check_finite(scores)]
-        self._log_of_sum = _log_of_sum(logits, self._highest)
-        places = (-scores).argsort(kind="stable")[:alternatives]
-        top = np.empty(len(places), ALTERNATIVE)
-        top["token"] = ids[places]
-        top["logprob"] = scores[places] - self._highest - self._log_of_sum
+        self._log_of_sum = math.log(sum_of_exponentials(logits, float(self._highest)))
+        likeliest = ids[(-scores).argsort(kind="stable")[:alternatives]]
+        top = np.empty(len(likeliest), ALTERNATIVE)
+        top["token"] = likeliest
+        top["logprob"] = self.of(likeliest)
         self._packed_top = top.tobytes()
 
+    def of(self, tokens: np.ndarray | int) -> np.ndarray:
+        return self._logits[tokens] - self._highest - self._log_of_sum
+
     def score(self, token: int) -> PackedScore:
-        return PackedScore(float(self._logits[token] - self._highest - self._log_of_sum), self._packed_top)
+        return PackedScore(float(self.of(token)), self._packed_top)
 
 
 def coldness_of(settings: Settings) -> float:
