@@ -7,7 +7,7 @@ from budwood.engine.step_times import FRESH_STEPS, Curve, StepTimes
 
 MACHINES = {  # a step's milliseconds, by its rows
     "waits for memory": lambda rows: 17 + rows,
-    "pays for each row": lambda rows: 4 + 14 * rows,
+    "pays for each row": lambda rows: 6 + 12 * rows,
     "changes kernel": lambda rows: 18 if rows == 1 else 28,
 }
 

@@ -10,6 +10,7 @@ from itertools import accumulate
 from budwood.engine.step_times import Curve
 
 MAX_DEPTH = 8
+LEAST_GAIN = 1.1  # the guesses that need no model give nearly as much, and times that were never taken flatter
 
 
 class Depth:
@@ -25,7 +26,7 @@ class Depth:
             (sequences + guessing * gain) / (steps.seconds(sequences + guessing * depth) + depth * pass_seconds)
             for depth, gain in enumerate(self._gains, 1)
         ]
-        self._rate = max(plain_rate, *rates)  # tokens a second
+        self._rate = max(rates) if max(rates) > LEAST_GAIN * plain_rate else plain_rate  # tokens a second
         self.seconds_saved = (1 / plain_rate - 1 / self._rate) * sequences / guessing  # for each guessing one's token
 
     def worth_a_pass(self, chances: Sequence[float], rows: int) -> int:
