@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from support.tiny import WITH_EXPERTS
 
 import budwood
+from budwood.backends.interface import PAGE_TOKENS
 from budwood.loading import devices
 
 TEXT = np.random.default_rng(1).integers(5, 40, 700).tolist()
-PAGE_BYTES = {"none": 8192 + 32 * 1024, "nf4": 8192 + 16 * 1024, "int8": 8192 + 16 * 1024}
+
 STATEFUL = ["qwen3_5_moe_text", "lfm2", "gemma4_text", "gpt_oss"]
 REQUESTS = st.lists(
     st.tuples(
@@ -36,6 +37,12 @@ def open_model(tiny, quantize, rows, family="llama", **options):
     return model
 
 
+@cache
+def page_bytes(tiny, quantize):
+    with open_model(tiny, quantize, 256) as model:
+        return model.base.kv_bytes_per_token * PAGE_TOKENS
+
+
 def start(model, first, length, adapter, sampling):
     options = {"temperature": sampling[0], "num_return_sequences": sampling[1], "seed": 5, "ignore_eos": True}
     return model.stream(TEXT[first : first + length], adapter=adapter, max_new_tokens=40, logprobs=3, **options)
@@ -56,7 +63,7 @@ def alone(tiny, quantize, request, family="llama"):
     pages=st.sampled_from([15, 20, 200]),
 )
 def test_any_batch_chunking_cache_preemption_and_threads(tiny, quantize, requests, rows, threads, pages):
-    with open_model(tiny, quantize, rows, threads=threads, kv_memory=pages * PAGE_BYTES[quantize]) as model:
+    with open_model(tiny, quantize, rows, threads=threads, kv_memory=pages * page_bytes(tiny, quantize)) as model:
         for _ in range(2):
             streams = [start(model, *request) for request in requests]
             assert [s.result().sequences for s in streams] == [alone(tiny, quantize, r) for r in requests]
@@ -65,7 +72,7 @@ def test_any_batch_chunking_cache_preemption_and_threads(tiny, quantize, request
 
 def test_preemption_and_cache_hits_do_happen(tiny):
     requests = [(first, 150, "plain", (1.0, 1)) for first in (0, 1, 2)]
-    with open_model(tiny, "nf4", 256, kv_memory=15 * PAGE_BYTES["nf4"]) as model:
+    with open_model(tiny, "nf4", 256, kv_memory=15 * page_bytes(tiny, "nf4")) as model:
         results = [stream.result() for stream in [start(model, *request) for request in requests]]
         assert model.engine.scheduler.preemptions > 0
         assert [result.sequences for result in results] == [alone(tiny, "nf4", request) for request in requests]
@@ -80,7 +87,10 @@ def test_logits_are_bit_identical_in_chunks(tiny):
 
 def test_beams_survive_having_room_for_one(tiny):
     options = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 50, "ignore_eos": True}
-    with open_model(tiny, "nf4", 256) as roomy, open_model(tiny, "nf4", 256, kv_memory=3 * PAGE_BYTES["nf4"]) as tight:
+    with (
+        open_model(tiny, "nf4", 256) as roomy,
+        open_model(tiny, "nf4", 256, kv_memory=3 * page_bytes(tiny, "nf4")) as tight,
+    ):
         assert tight.generate(TEXT[:40], **options).sequences == roomy.generate(TEXT[:40], **options).sequences
         assert (tight.engine.scheduler.preemptions > 0, tight.statistics().kv_pages_in_use) == (True, 0)
 

@@ -12,7 +12,7 @@ from support.tiny import BOS, CONTROLS, END_OF_TURN, EOS, make_tokenizer
 from transformers import AutoTokenizer
 
 import budwood
-from budwood.engine.jobs import Rules
+from budwood.engine.rules import Rules
 from budwood.engine.tasks import Event
 from budwood.text.chat import ChatFormat
 from budwood.text.transcript import Transcript
@@ -143,7 +143,7 @@ def test_checking_the_best_tokens_equals_masking_all(styled, seed, top_k, regex)
     options["logit_bias"] = {EOS: 2, END_OF_TURN: 2, BOS: 2}
     quick = styled.generate("a", **options).token_ids
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("budwood.text.grammar.MOST_ASKED_ONE_BY_ONE", 0)
+        patch.setattr("budwood.engine.rules.MOST_SIFTED", 0)
         assert styled.generate("a", **options).token_ids == quick
 
 

@@ -44,7 +44,7 @@ class ReplyRules:
             source = call_grammar(self._markers, tools)
             tokenize = self._language.grammars.tokenize
             self._trigger = Trigger(self._markers.format_bytes(trigger), self._ids(trigger), tokenize)
-        self._grammar = source and Grammar(self._language.grammars.compile(source, tenant), settings, end_ids)
+        self._grammar = source and Grammar(self._language.grammars.compile(source, tenant), end_ids)
 
     def _ids(self, format_text: str) -> tuple[int, ...]:
         ids: list[int] = []

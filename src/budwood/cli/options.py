@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub id.", show_default=False)]
 Command = Callable[..., None]
 
-AS_JSON = ("bad_words_ids", "suppress_tokens", "logit_bias", "json_schema", "eos_token_id")
-AS_TEXT = ("regex", "early_stopping")
+AS_JSON = ("allowed_token_ids", "bad_words_ids", "suppress_tokens", "logit_bias", "json_schema", "eos_token_id")
+AS_TEXT = ("ebnf", "regex", "early_stopping")
 
 
 class Flag(NamedTuple):

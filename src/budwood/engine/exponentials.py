@@ -17,7 +17,7 @@ from budwood.backends.cpu.constants import FLOAT_BYTES, symbol_of
 from budwood.backends.cpu.emitter import F32, Address, Emitter, Float, Int, Value, Variable, emit_tiles
 from budwood.backends.cpu.isa import choose_isa
 from budwood.backends.cpu.library import target_machine
-from budwood.backends.cpu.row_tiles import _exp
+from budwood.backends.cpu.row_tiles import exp
 
 BLOCK_SCORES = 512  # are summed by themselves first, so that small terms are not lost beside a large sum
 
@@ -31,11 +31,11 @@ def sum_exponentials(e: Emitter, scores: Address, length: Int, highest: Float) -
     with e.loop(0, in_vectors, BLOCK_SCORES, unrolled=False) as block:
         block_sums = Variable(e.constant(0.0, e.floats))
         with e.loop(block, (block + BLOCK_SCORES).at_most(in_vectors), e.lanes, unrolled=False) as first:
-            block_sums.value += _exp(e, e.load(scores + first * FLOAT_BYTES) - highest)
+            block_sums.value += exp(e, e.load(scores + first * FLOAT_BYTES) - highest)
         sums.value += block_sums.value
     with e.loop(in_vectors, length, unrolled=False) as token:
         exponent = e.load(scores + token * FLOAT_BYTES, F32) - highest
-        sums.value += _exp(e, exponent.spread(e.lanes)) * (1 / e.lanes)
+        sums.value += exp(e, exponent.spread(e.lanes)) * (1 / e.lanes)
     return sums.value.reduce(Value.__add__)
 
 

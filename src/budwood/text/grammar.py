@@ -11,17 +11,13 @@ from typing import Any, TypeVar
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from budwood.engine.sampling import ranked_ids
+from budwood.engine.tasks import Sieve
 from budwood.errors import RequestError
-from budwood.settings import Settings
 from budwood.text.codec import Codec
 from budwood.text.grammar_source import GrammarSource, unusable
 from budwood.text.grammar_trial import LIMITS, Trial
 
 REMEMBERED_GRAMMARS = 16
-MOST_ASKED_ONE_BY_ONE = 64  # where more tokens than this can be drawn, a mask of all is quicker
-SPARE_CANDIDATES = 8
-SPARE_REFUSALS = 4
 MADE_UP_END = "<|the grammar's end|>"
 PLAIN_ENTRY = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)  # of an added token
 # For each byte of a mask, what to add to its eight tokens' scores.
@@ -110,23 +106,18 @@ def _matching_tokenizer(codec: Codec) -> LLTokenizer:
     return LLTokenizer(json.dumps(definition), eos_token=made_up_id)
 
 
-class Grammar:
-    """The constraint on one sequence. It must be the last, since it may leave alone what cannot be drawn anyway."""
+class Grammar(Sieve):
+    """The constraint on one sequence. As the last, it is mostly asked only about the best tokens."""
 
-    def __init__(self, compiled: Compiled, settings: Settings, end_ids: frozenset[int]) -> None:
+    def __init__(self, compiled: Compiled, end_ids: frozenset[int]) -> None:
         self._compiled = compiled
         self._end_ids = end_ids
         self._end_array = np.array(list(end_ids), int)
-        self._drawn_from = settings.top_k if settings.do_sample else 1  # the best so many tokens; 0 is all
-        if settings.num_beams > 1:
-            self._drawn_from = 0
         self._tokens: list[int] = []
         self._copied_from = compiled.start
         self._matcher = compiled.start.deep_copy()
 
     def restrict(self, scores: np.ndarray) -> None:
-        if 0 < self._drawn_from <= MOST_ASKED_ONE_BY_ONE and self._restrict_the_best(scores):
-            return
         mask = np.frombuffer(self._ask(LLMatcher.compute_bitmask), np.uint8)
         end_scores = scores[self._end_array]
         known = min(len(scores), self._compiled.tokenizer.eos_token)
@@ -135,32 +126,15 @@ class Grammar:
         if self._matcher.is_accepting():
             scores[self._end_array] = end_scores
 
-    def _restrict_the_best(self, scores: np.ndarray) -> bool:
-        """Asking about a few tokens is much quicker than a mask of all, and enough if most are allowed."""
-        ids = ranked_ids(scores, 2 * self._drawn_from + SPARE_CANDIDATES)
-        refused = self._ask(partial(self._refused_among, ids.tolist(), scores[ids].tolist()))
-        if refused is not None:
-            scores[refused] = -np.inf
-        return refused is not None
-
-    def _refused_among(self, ids: list[int], scores: list[float], matcher: LLMatcher) -> list[int] | None:
-        """Those that come before enough allowed ones, and their ties. None if there are too many."""
-        refused: list[int] = []
-        allowed_count = 0
-        last_allowed_score = np.inf
+    def allows(self, tokens: list[int]) -> list[bool]:
         made_up_id = self._compiled.tokenizer.eos_token
-        for token, score in zip(ids, scores, strict=True):
-            if allowed_count >= self._drawn_from and score < last_allowed_score:
-                return refused
-            is_allowed_text = token < made_up_id and matcher.validate_tokens([token])
-            if is_allowed_text or (token in self._end_ids and matcher.is_accepting()):
-                allowed_count += 1
-                last_allowed_score = score
-            elif len(refused) > allowed_count + SPARE_REFUSALS:
-                break
-            else:
-                refused.append(token)
-        return None
+
+        def question(matcher: LLMatcher) -> list[bool]:
+            validate = matcher.validate_tokens
+            ends = self._end_ids if matcher.is_accepting() else ()
+            return [token in ends or (token < made_up_id and validate([token]) > 0) for token in tokens]
+
+        return self._ask(question)
 
     def advance(self, token: int) -> bool:
         if token in self._end_ids and self._matcher.is_accepting():

@@ -23,7 +23,7 @@ from budwood.backends.cpu.constants import (
 )
 from budwood.backends.cpu.emitter import F32, I8, I16, I32, I64, Address, Emitter, Int, Value, Variable
 from budwood.backends.cpu.matmul_tiles import Sums, each_row_count
-from budwood.backends.cpu.row_tiles import LARGEST_CODE, each_vector, nearest_integers
+from budwood.backends.cpu.row_tiles import LARGEST_CODE, nearest_integers
 from budwood.backends.interface import PAGE_TOKENS
 
 # A query's or key's codes have this length as a vector. So each fits in 16 bits, and their dot product in 32.
@@ -133,8 +133,9 @@ def pack_weights(
             largest.value = scaled.at_least(largest.value)
     size = largest.value.reduce(Value.at_least).at_least(LEAST_SIZE**3)
     factor = size.like(LARGEST_WEIGHT_CODE) / size
-    with each_vector(e, count) as offset:
-        e.store(weights + (offset >> 1), nearest_integers(e, e.load(weights + offset), factor).cast("trunc", I16))
+    with e.loop(0, count, e.lanes) as position:
+        codes = nearest_integers(e, e.load(weights + position * FLOAT_BYTES), factor)
+        e.store(weights + position * HALF_BYTES, codes.cast("trunc", I16))
     e.store(scale, size * (1 / LARGEST_WEIGHT_CODE))
 
 

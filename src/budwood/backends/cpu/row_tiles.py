@@ -60,7 +60,7 @@ LARGEST_STORED = {FLOAT32: 1e30, FLOAT16: LARGEST_HALF}  # in a page
 WEIGHT_OFFSET = offset_of(Summary, "weight")  # its peak comes first
 
 
-def each_vector(e: Emitter, count: Int) -> AbstractContextManager[Value]:
+def _each_vector(e: Emitter, count: Int) -> AbstractContextManager[Value]:
     """A loop over `count` floats, which gives each vector's offset in bytes."""
     return e.loop(0, count * FLOAT_BYTES, e.vector_bytes)
 
@@ -80,7 +80,7 @@ def _polynomial(e: Emitter, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp(e: Emitter, x: Value) -> Value:
+def exp(e: Emitter, x: Value) -> Value:
     """As 2**n * exp(rest), where n is a whole number and so is simply added to the exponent."""
     x = x.at_least(-EXP_LIMIT).at_most(EXP_LIMIT)
     rounded = e.multiply_add(x, 1 / math.log(2), ROUNDER)
@@ -90,7 +90,7 @@ def _exp(e: Emitter, x: Value) -> Value:
 
 
 def _sigmoid(e: Emitter, x: Value) -> Value:
-    return x.like(1.0) / (_exp(e, x * -1.0) + 1.0)
+    return x.like(1.0) / (exp(e, x * -1.0) + 1.0)
 
 
 def _activation(e: Emitter, name: str | None, x: Value) -> Value:
@@ -104,7 +104,7 @@ def _activation(e: Emitter, name: str | None, x: Value) -> Value:
     if name == "gelu":
         size = x.at_least(x * -1.0) * math.sqrt(0.5)
         series = _polynomial(e, x.like(1.0) / e.multiply_add(size, ERFC_SCALE, 1.0), ERFC_TERMS)
-        tail = series * _exp(e, size * size * -1.0) * 0.5  # of the normal distribution, beyond |x|
+        tail = series * exp(e, size * size * -1.0) * 0.5  # of the normal distribution, beyond |x|
         return x * tail.where(x < 0.0, otherwise=x.like(1.0) - tail)
     return x.at_least(0.0)  # relu
 
@@ -112,7 +112,7 @@ def _activation(e: Emitter, name: str | None, x: Value) -> Value:
 def activate(e: Emitter, activation: Int, x: Address, factor: Address, count: Int, out: Address) -> None:
     """out = activation(x), times `factor` unless that address is 0."""
     for known in e.cases(activation, range(1, len(ACTIVATIONS))):
-        with each_vector(e, count) as offset:
+        with _each_vector(e, count) as offset:
             result = Variable(_activation(e, ACTIVATIONS[known], e.load(x + offset)))
             with e.when(factor > 0):
                 result.value = result.value * e.load(factor + offset)
@@ -123,7 +123,7 @@ def clamped_gate(e: Emitter, gate: Address, up: Address, limit: Float, slope: Fl
     """See `operations.ClampedGate`. NaN stays NaN."""
     highest = limit.spread(e.lanes)
     lowest = highest * -1.0
-    with each_vector(e, count) as offset:
+    with _each_vector(e, count) as offset:
         gates = highest.at_most(e.load(gate + offset))
         ups = lowest.at_least(highest.at_most(e.load(up + offset)))
         e.store(out + offset, gates * _sigmoid(e, gates * slope) * (ups + 1.0))
@@ -131,13 +131,13 @@ def clamped_gate(e: Emitter, gate: Address, up: Address, limit: Float, slope: Fl
 
 def add_scaled(e: Emitter, x: Address, factor: Float, addend: Address, count: Int, out: Address) -> None:
     """out = x * factor + addend, unless that address is 0."""
-    with each_vector(e, count) as offset:
+    with _each_vector(e, count) as offset:
         e.store(out + offset, e.multiply_add(e.load(x + offset), factor, _load_or_zero(e, addend, offset)))
 
 
 def add_products(e: Emitter, x: Address, y: Address, addend: Address, count: Int, out: Address) -> None:
     """out = x * y + addend, unless that address is 0."""
-    with each_vector(e, count) as offset:
+    with _each_vector(e, count) as offset:
         e.store(out + offset, e.multiply_add(e.load(x + offset), e.load(y + offset), _load_or_zero(e, addend, offset)))
 
 
@@ -150,9 +150,9 @@ def _load_or_zero(e: Emitter, start: Address, offset: Int) -> Value:
 
 def scale_and_shift(e: Emitter, x: Address, scale: Address, shift: Address, count: Int) -> None:
     """x = x * scale + shift, leaving out either whose address is 0."""
-    with e.when(scale > 0), each_vector(e, count) as offset:
+    with e.when(scale > 0), _each_vector(e, count) as offset:
         e.store(x + offset, e.load(x + offset) * e.load(scale + offset))
-    with e.when(shift > 0), each_vector(e, count) as offset:
+    with e.when(shift > 0), _each_vector(e, count) as offset:
         e.store(x + offset, e.load(x + offset) + e.load(shift + offset))
 
 
@@ -263,7 +263,7 @@ def soften(
             place = scores + index * FLOAT_BYTES
             e.store(place, e.load(place).where(is_seen, otherwise=LOWEST_SCORE))
 
-    with e.when(cap > 0.0), each_vector(e, count) as offset:
+    with e.when(cap > 0.0), _each_vector(e, count) as offset:
         doubled = e.load(scores + offset) * (cap.like(2.0) / cap)
         tanh = e.multiply_add(_sigmoid(e, doubled), 2.0, -1.0)
         e.store(scores + offset, tanh * cap)
@@ -271,12 +271,12 @@ def soften(
     hide_unseen(end_seen.at_least(0) & -e.lanes, count)
     peaks = Variable(e.constant(LOWEST_SCORE, e.floats))
     sums = Variable(e.constant(0.0, e.floats))
-    with each_vector(e, count) as offset:
+    with _each_vector(e, count) as offset:
         peaks.value = e.load(scores + offset).at_least(peaks.value)
     peak = peaks.value.reduce(Value.at_least)
-    with each_vector(e, count) as offset:
+    with _each_vector(e, count) as offset:
         score = e.load(scores + offset)
-        weights = _exp(e, score - peak).where(score > LOWEST_SCORE, otherwise=0.0)
+        weights = exp(e, score - peak).where(score > LOWEST_SCORE, otherwise=0.0)
         e.store(scores + offset, weights)
         sums.value = sums.value + weights
     e.store(summary, peak)
@@ -290,9 +290,9 @@ def fold_span(
     total_peak = e.load(total_summary, F32).spread(e.lanes)
     partial_peak = e.load(partial_summary, F32).spread(e.lanes)
     peak = total_peak.at_least(partial_peak)
-    total_factor = _exp(e, total_peak - peak)
-    partial_factor = _exp(e, partial_peak - peak)
-    with each_vector(e, count) as offset:
+    total_factor = exp(e, total_peak - peak)
+    partial_factor = exp(e, partial_peak - peak)
+    with _each_vector(e, count) as offset:
         merged = e.multiply_add(e.load(total + offset), total_factor, e.load(partial + offset) * partial_factor)
         e.store(total + offset, merged)
     total_weight = e.load(total_summary + WEIGHT_OFFSET, F32)

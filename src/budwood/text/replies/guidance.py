@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from budwood.engine.tasks import Sieve
 from budwood.text.grammar import Grammar
 from budwood.text.replies.thought import Phase, Thought
 
@@ -18,7 +19,7 @@ class Trigger(NamedTuple):
     tokenize: Callable[[bytes], list[int]]
 
 
-class Guidance:
+class Guidance(Sieve):
     def __init__(
         self,
         thought: Thought,
@@ -46,8 +47,19 @@ class Guidance:
             token = thought.forced[0]
             scores[:token] = -np.inf
             scores[token + 1 :] = -np.inf
-        elif self._owes_answer and thought.phase in (Phase.THINKING, Phase.LEAD_IN):
+        elif self._may_not_end():
             scores[self._end_ids] = -np.inf
+
+    def allows(self, tokens: list[int]) -> list[bool]:
+        if grammar := self._active_grammar():
+            return grammar.allows(tokens)
+        if self._thought.forced:
+            return [token == self._thought.forced[0] for token in tokens]
+        refused = self._end_ids.tolist() if self._may_not_end() else ()
+        return [token not in refused for token in tokens]
+
+    def _may_not_end(self) -> bool:
+        return self._owes_answer and self._thought.phase in (Phase.THINKING, Phase.LEAD_IN)
 
     def advance(self, token: int) -> bool:
         if grammar := self._active_grammar():
