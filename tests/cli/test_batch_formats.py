@@ -125,15 +125,17 @@ def test_openai_batch_files(model, run):
         request("text", "/v1/completions", prompt=["a", "b"]),
         request("unknown", model="late", messages=[user("a")]),
         request("other", "/v1/images/generations"),
+        request("newer", "/v1/responses", input="a"),
     ]
     first = run(rows)
-    assert [line["custom_id"] for line in first] == ["chat", "text", "unknown", "other"]
-    assert [line["response"]["status_code"] for line in first] == [200, 200, 404, 400]
-    assert [lines.failure_of(line) is None for line in first] == [True, True, False, False]
+    assert [line["custom_id"] for line in first] == ["chat", "text", "unknown", "other", "newer"]
+    assert [line["response"]["status_code"] for line in first] == [200, 200, 404, 400, 200]
+    assert [lines.failure_of(line) is None for line in first] == [True, True, False, False, True]
     chat = ChatCompletion.model_validate(first[0]["response"]["body"])
     assert chat.choices[0].message.content == model.generate([user("a")], adapter="one", max_new_tokens=3).text
     text = Completion.model_validate(first[1]["response"]["body"])
     assert text.choices[1].text == model.generate("b", max_new_tokens=6).text
+    assert first[4]["response"]["body"]["usage"]["output_tokens"] == 6
 
     rows[2]["body"]["model"] = "two"
     second = run(rows)

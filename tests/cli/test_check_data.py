@@ -1,16 +1,19 @@
 """How `check` reads examples, and which quantisation it trusts."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.layouts import LAYOUTS, TOOLS, call, user
+from support.layouts import LAYOUTS, TOOLS, assistant, call, user
 from support.real import PROSE
 
 import budwood
 from budwood.checkup import checks, quantisations
 from budwood.checkup.examples import Choices, Examples
 from budwood.data.reader import Reader
+from budwood.evaluation.references import encode_reference
+from budwood.text.language import Language
 
 
 def scored_text(model, row):
@@ -46,6 +49,15 @@ def test_a_format_that_changes_answers_is_not_chosen_whatever_its_loss(tiny, mon
 def test_a_template_that_opens_a_thought_only_in_prompts(model):
     row = {"prompt": "a", "completion": "Hm.</think>b", "chat_template_kwargs": {"think": True}}
     assert scored_text(model, row) == "Hm.</think>b"
+
+
+def test_a_token_that_spans_the_prompts_end_is_split(model):
+    main = model.adapters.main
+    source = "{{ messages[0].content }}<|im_start|> th{% if messages[1] %}e value {{ messages[1].content }}{% endif %}"
+    language = Language(main.language.description._replace(chat_templates={"default": source}), base=None)
+    finetune = replace(main, language=language)
+    request = model.prepare([user("a")], adapter=finetune)
+    assert main.codec.decode(encode_reference(model, request, assistant("b"), {})) == "e value b"
 
 
 def test_spliced_prompts_keep_their_frame():

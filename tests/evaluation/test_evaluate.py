@@ -104,7 +104,7 @@ def test_tool_calls_whole_texts_and_recipes_are_scored_as_they_are_trained(tiny,
         return own.scores
 
     prompt = model.prepare([user("Lima?")], tools=TOOLS).prompt.token_ids
-    spelt = '<tool_call>{"name": "weather", "arguments": {"city": "Lima"}}</tool_call><|im_end|>'
+    spelt = '<tool_call>\n{"name": "weather", "arguments": {"city": "Lima"}}\n</tool_call><|im_end|>'
     row = {"messages": [user("Lima?"), call(city="Lima")], "tools": TOOLS}
     assert assert_loss(row, prompt, tokenizer.encode(spelt, add_special_tokens=False))["tool_calls"] == 0
 

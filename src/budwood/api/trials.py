@@ -16,8 +16,9 @@ from budwood.api.pieces import complete
 from budwood.api.request import Request
 from budwood.api.results import Completion
 from budwood.backends.interface import Logits
-from budwood.engine.jobs import Job, Rules
-from budwood.engine.sampling import check_finite, log_softmax
+from budwood.engine.jobs import Job
+from budwood.engine.rules import Rules
+from budwood.engine.sampling import Logprobs, check_finite
 from budwood.engine.scheduler import Scheduler
 from budwood.engine.sequences import MAX_RUNNING, Sequence
 from budwood.engine.tasks import Event
@@ -119,10 +120,9 @@ class _GroupJob(Job):
         position = len(sequence.tokens) - len(progress.prompt)
         remaining = {index: progress.trial.references[index][position:] for index in progress.followed}
         if remaining:
-            check_finite(scores)
-            logprobs = log_softmax(scores)
+            logprobs = Logprobs(scores, alternatives=0)
             for index, rest in remaining.items():
-                progress.logprobs[index] += float(logprobs[rest[0]])
+                progress.logprobs[index] += float(logprobs.of(rest[0]))
 
         progress.rules.shape(scores, sequence.tokens)
         token = check_finite(scores)
@@ -148,8 +148,7 @@ class _GroupJob(Job):
     def _read(self, scheduler: Scheduler, reader: Sequence, progress: _Progress, index: int, rows: np.ndarray) -> None:
         position = reader.first_unscored + 1 - len(progress.prompt)  # of the token that the first row predicts
         for scores, token in zip(rows, progress.trial.references[index][position:], strict=False):
-            check_finite(scores)
-            progress.logprobs[index] += float(log_softmax(scores)[token])
+            progress.logprobs[index] += float(Logprobs(scores, alternatives=0).of(token))
         reader.first_unscored += len(rows)
         if reader.is_idle:
             self._end(scheduler, reader)

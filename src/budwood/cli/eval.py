@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("budwood")
 
-OWN_LOADING = {name: flag for name, flag in LOADING.items() if name not in ("safety", "speculate")} | {
+OWN_LOADING = {name: flag for name, flag in LOADING.items() if name not in ("safety", "speculate", "draft")} | {
     "quantize": LOADING["quantize"]._replace(meaning="One or several to compare, such as int8,nf4."),
     "base": LOADING["base"]._replace(meaning="Another copy of the adapters' base, or a whole model's base."),
     "adapter": ADAPTERS["adapter"],

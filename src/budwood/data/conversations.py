@@ -9,8 +9,8 @@ from typing import Any
 from warnings import catch_warnings
 
 from budwood.errors import RequestError
-from budwood.text.chat import Message, read_messages
 from budwood.text.json_text import as_text
+from budwood.text.messages import Message, read_messages
 
 SPEAKERS = {  # ShareGPT's and LLaMA-Factory's names for roles
     "human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant",

@@ -10,8 +10,8 @@ from budwood.data.conversations import first_reply, is_chat, is_structured, read
 from budwood.data.rows import Row, is_empty
 from budwood.errors import RequestError
 from budwood.prefixes import shared_length
-from budwood.text.chat import Message
 from budwood.text.json_text import as_text
+from budwood.text.messages import Message
 
 PART_SEPARATOR = "\n\n"  # between an instruction and its input
 

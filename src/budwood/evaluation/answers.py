@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from budwood.api import Completion, ToolCall
-from budwood.text.chat import Message
 from budwood.text.json_text import as_text
+from budwood.text.messages import Message
 
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 _SPELT_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
@@ -22,7 +22,7 @@ class Answer(NamedTuple):
 
     @classmethod
     def of_completion(cls, completion: Completion) -> "Answer":
-        return cls(completion.text.strip(), tuple(completion.tool_calls))
+        return cls(completion.content.strip(), tuple(completion.tool_calls))
 
     @classmethod
     def of_reference(cls, reply: Message) -> "Answer":

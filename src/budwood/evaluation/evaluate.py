@@ -23,7 +23,7 @@ from budwood.settings import POSITIVE, read_settings, read_value
 log = logging.getLogger("budwood")
 
 # No text is served, and a full batch has no spare rows for guesses.
-FIXED_OPTIONS = {"safety": "none", "speculate": False}
+FIXED_OPTIONS = {"safety": "none", "speculate": False, "draft": "none"}
 
 
 def evaluate(

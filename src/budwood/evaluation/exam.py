@@ -32,7 +32,7 @@ class Exam:
         self._reader = reader
         self._scorer = scorer
         self._limit = limit
-        self._settings = {name: value for name, value in settings.items() if name != "max_new_tokens"}
+        self._settings = settings
         self.description = reader.survey(first, limit).describe(reader.name)
         self.cases: dict[int, Case] = {}  # by the row's index
         self.unreadable: dict[int, str] = {}  # why the other rows are none
@@ -48,7 +48,6 @@ class Exam:
                 self.unreadable[index] = str(error)
         if not self.cases:
             raise BudwoodError(f"No row of {reader.name} can be scored. {self.unreadable[0]}")
-        self._asked_tokens: int | None = settings.get("max_new_tokens")
         self._default_tokens = LENGTH_FACTOR * longest_reference + SPARE_TOKENS if longest_reference else None
 
     def _rows(self) -> Iterator[Row]:
@@ -76,11 +75,13 @@ class Exam:
             first, *rest = _encode_whole_text(finetune, example.whole_text)
             trial = Trial(model.prepare([first], adapter=finetune.bare(), max_new_tokens=1), [rest])
         else:
-            options = {**self._settings, **GREEDY, **example.options, "raw": self._reader.raw}
-            request = model.prepare(example.input, adapter=finetune, **options)
+            options = {**self._length_limit(finetune), **self._settings, **GREEDY, **example.options}
+            request = model.prepare(
+                example.input, adapter=finetune, raw=self._reader.raw, fit_to_context=True, **options
+            )
             replies = [example.reference, example.rejected] if example.reference else []
             references = [encode_reference(model, request, reply, example.options) for reply in replies if reply]
-            trial = Trial(_expecting_calls(self._limited(model, request), case), references)
+            trial = Trial(_expecting_calls(request, case), references)
         for reference in trial.references:
             check_ids("The reference", reference, finetune.adapter.vocabulary)
             length = len(trial.request.prompt.token_ids) + len(reference)
@@ -88,17 +89,12 @@ class Exam:
                 raise RequestError(f"With its reference the row has {length} tokens, and {model.context} fit.")
         return trial
 
-    def _limited(self, model: Model, request: Request) -> Request:
-        """The limit is the same for all rows, so that it tells nothing of one row's reference."""
-        recipe = request.finetune.recipe
-        if self._asked_tokens:
-            room = min(model.context, recipe.prompt.max_total_tokens or model.context) - len(request.prompt.token_ids)
-            tokens = min(self._asked_tokens, room, recipe.limits.get("max_new_tokens", room))
-        elif self._default_tokens and "max_new_tokens" not in recipe.generation:
-            tokens = min(self._default_tokens, request.settings.max_new_tokens)
-        else:
-            return request
-        return replace(request, task=replace(request.task, settings=replace(request.settings, max_new_tokens=tokens)))
+    def _length_limit(self, finetune: Finetune) -> dict[str, int]:
+        """It is the same for all rows, so that it tells nothing of one row's reference."""
+        has_own = "max_new_tokens" in finetune.recipe.generation
+        if has_own or finetune.language.chat.can_think or not self._default_tokens:
+            return {}
+        return {"max_new_tokens": self._default_tokens}
 
     def attempt(self, index: int, row: Row, trial: Trial, outcome: Outcome) -> Attempt:
         """Raises RequestError if the user's scorer fails."""
@@ -132,7 +128,7 @@ def _encode_whole_text(finetune: Finetune, text: str) -> list[int]:
 
 def _expecting_calls(request: Request, case: Case) -> Request:
     """Where only the prompt's text describes the tools, the reply must still be searched for calls."""
-    if request.tools or not case.reference or not case.reference.calls:
+    if request.plan.tools or not case.reference or not case.reference.calls:
         return request
     definitions = [{"type": "function", "function": {"name": call.name}} for call in case.reference.calls]
-    return replace(request, tools=read_tools(definitions, None))
+    return replace(request, plan=request.plan._replace(tools=read_tools(definitions, None)))

@@ -1,5 +1,6 @@
 """A recorded forward pass: a list of kernels with their arguments, and the memory that they work in."""
 
+import ctypes
 import math
 import weakref
 from collections import defaultdict
@@ -34,6 +35,11 @@ class Step(NamedTuple):
     largest_claim: int = UNLIMITED
     overlaps: bool = False
 
+    @property
+    def item_count(self) -> int:
+        """In the batch that was described last."""
+        return ctypes.c_int64.from_address(self.counter).value * self.items_per_count
+
 
 class _Memory(NamedTuple):
     values: np.ndarray
@@ -50,6 +56,7 @@ class Buffer:
     rows: Rows
     packer: Record | None = None  # the arguments of the kernel that writes it, if that can pack as it goes
     whole: "Buffer | None" = None  # of which this is a part, and which it keeps alive
+    is_coarse: bool = False  # it is the product of 4-bit weights, with no bias
 
     @property
     def width(self) -> int:
@@ -82,9 +89,10 @@ class Plan:
     def __init__(self, isa: Isa, max_rows: int, exact: bool) -> None:
         self.isa = isa
         self.max_rows = max_rows
-        # Of KV and of LoRA's matrices
+        # Of LoRA's matrices, and of KV where that is floats
         self.float_kind = constants.FLOAT32 if exact else constants.FLOAT16
         self.float_type: type[np.floating] = np.float32 if exact else np.float16
+        self.is_exact = exact
         self.steps: list[Step] = []
         self.inputs: list[Buffer] = []
         self.sites = Sites()
@@ -107,8 +115,8 @@ class Plan:
         weakref.finalize(buffer, spare.append, memory)
         return buffer
 
-    def add_row_step(self, kernel: str, arguments: Record, rows: Rows, items_per_row: int = 1) -> None:
-        self.steps.append(Step(kernel, arguments, counter=rows.address_of("count"), items_per_count=items_per_row))
+    def add_row_step(self, kernel: str, arguments: Record, rows: Rows) -> None:
+        self.steps.append(Step(kernel, arguments, counter=rows.address_of("count")))
 
     def need_scratch(self, size_bytes: int) -> None:
         self.scratch_bytes = max(self.scratch_bytes, size_bytes)

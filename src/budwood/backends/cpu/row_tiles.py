@@ -14,6 +14,7 @@ from budwood.backends.cpu.constants import (
     FLOAT16,
     FLOAT32,
     FLOAT_BYTES,
+    LARGEST_HALF,
     LOWEST_SCORE,
     NOTE_BYTES,
     NOTE_SCALE_OFFSET,
@@ -55,13 +56,19 @@ LARGEST_SHORT = 2**15 - 1
 LARGEST_RUN_SUM = LARGEST_SHORT // LARGEST_COARSE_LEVEL - RUN_INPUTS // 4 - 1  # the half of a run that meets in a short
 LARGEST_PAIR_SUM = LARGEST_SHORT // (2 * LARGEST_COARSE_LEVEL) - 2  # two neighbours, whose weights have the offset
 LEAST_DIVISOR = 1e-30  # for a group of zeros
-LARGEST_STORED = {FLOAT32: 1e30, FLOAT16: 65504.0}  # in a page
+LARGEST_STORED = {FLOAT32: 1e30, FLOAT16: LARGEST_HALF}  # in a page
 WEIGHT_OFFSET = offset_of(Summary, "weight")  # its peak comes first
 
 
 def _each_vector(e: Emitter, count: Int) -> AbstractContextManager[Value]:
     """A loop over `count` floats, which gives each vector's offset in bytes."""
     return e.loop(0, count * FLOAT_BYTES, e.vector_bytes)
+
+
+def nearest_integers(e: Emitter, x: Value, factor: Value) -> Value:
+    """To x * factor."""
+    rounder = e.constant(ROUNDER, e.floats)
+    return e.multiply_add(x, factor, rounder).view(e.ints) - rounder.view(e.ints)
 
 
 def _polynomial(e: Emitter, x: Value, coefficients: Sequence[float]) -> Value:
@@ -73,7 +80,7 @@ def _polynomial(e: Emitter, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp(e: Emitter, x: Value) -> Value:
+def exp(e: Emitter, x: Value) -> Value:
     """As 2**n * exp(rest), where n is a whole number and so is simply added to the exponent."""
     x = x.at_least(-EXP_LIMIT).at_most(EXP_LIMIT)
     rounded = e.multiply_add(x, 1 / math.log(2), ROUNDER)
@@ -83,7 +90,7 @@ def _exp(e: Emitter, x: Value) -> Value:
 
 
 def _sigmoid(e: Emitter, x: Value) -> Value:
-    return x.like(1.0) / (_exp(e, x * -1.0) + 1.0)
+    return x.like(1.0) / (exp(e, x * -1.0) + 1.0)
 
 
 def _activation(e: Emitter, name: str | None, x: Value) -> Value:
@@ -97,7 +104,7 @@ def _activation(e: Emitter, name: str | None, x: Value) -> Value:
     if name == "gelu":
         size = x.at_least(x * -1.0) * math.sqrt(0.5)
         series = _polynomial(e, x.like(1.0) / e.multiply_add(size, ERFC_SCALE, 1.0), ERFC_TERMS)
-        tail = series * _exp(e, size * size * -1.0) * 0.5  # of the normal distribution, beyond |x|
+        tail = series * exp(e, size * size * -1.0) * 0.5  # of the normal distribution, beyond |x|
         return x * tail.where(x < 0.0, otherwise=x.like(1.0) - tail)
     return x.at_least(0.0)  # relu
 
@@ -185,8 +192,7 @@ def pack_groups(
             bound = _bound_for_shorts([size.view(e.floats) for size in sizes])
             largest = bound.at_least(largest).where(for_nibbles > 0, otherwise=largest)
         factor = largest.like(LARGEST_CODE) / largest.at_least(LEAST_DIVISOR)
-        rounder = e.constant(ROUNDER, e.floats)
-        codes = [e.multiply_add(value, factor, rounder).view(e.ints) - rounder.view(e.ints) for value in values]
+        codes = [nearest_integers(e, value, factor) for value in values]
         block = packed + (row // PACKED_ROWS * groups + group) * PACKED_GROUP_BYTES
         for start, vector in zip(starts, codes, strict=True):
             e.store(block + row % PACKED_ROWS * GROUP + start, vector.cast("trunc", I8))
@@ -250,23 +256,28 @@ def soften(
 ) -> None:
     """Turn the scores that are seen into exp(score - peak), and the rest of `count` into 0. Writes their Summary."""
 
-    def is_seen(index: Value) -> Value:
-        lanes = e.lane_numbers(index)
-        return (lanes > (first_seen - 1).cast("trunc", I32)) & (lanes < end_seen.cast("trunc", I32))
+    def hide_unseen(start: Value | int, end: Value) -> None:
+        with e.loop(start, end, e.lanes) as index:
+            lanes = e.lane_numbers(index)
+            is_seen = (lanes > (first_seen - 1).cast("trunc", I32)) & (lanes < end_seen.cast("trunc", I32))
+            place = scores + index * FLOAT_BYTES
+            e.store(place, e.load(place).where(is_seen, otherwise=LOWEST_SCORE))
 
     with e.when(cap > 0.0), _each_vector(e, count) as offset:
         doubled = e.load(scores + offset) * (cap.like(2.0) / cap)
         tanh = e.multiply_add(_sigmoid(e, doubled), 2.0, -1.0)
         e.store(scores + offset, tanh * cap)
+    hide_unseen(0, first_seen.at_most(count))
+    hide_unseen(end_seen.at_least(0) & -e.lanes, count)
     peaks = Variable(e.constant(LOWEST_SCORE, e.floats))
     sums = Variable(e.constant(0.0, e.floats))
-    with e.loop(0, count, e.lanes) as index:
-        seen_scores = e.load(scores + index * FLOAT_BYTES).where(is_seen(index), otherwise=LOWEST_SCORE)
-        peaks.value = seen_scores.at_least(peaks.value)
+    with _each_vector(e, count) as offset:
+        peaks.value = e.load(scores + offset).at_least(peaks.value)
     peak = peaks.value.reduce(Value.at_least)
-    with e.loop(0, count, e.lanes) as index:
-        weights = _exp(e, e.load(scores + index * FLOAT_BYTES) - peak).where(is_seen(index), otherwise=0.0)
-        e.store(scores + index * FLOAT_BYTES, weights)
+    with _each_vector(e, count) as offset:
+        score = e.load(scores + offset)
+        weights = exp(e, score - peak).where(score > LOWEST_SCORE, otherwise=0.0)
+        e.store(scores + offset, weights)
         sums.value = sums.value + weights
     e.store(summary, peak)
     e.store(summary + WEIGHT_OFFSET, sums.value.reduce(Value.__add__))
@@ -279,8 +290,8 @@ def fold_span(
     total_peak = e.load(total_summary, F32).spread(e.lanes)
     partial_peak = e.load(partial_summary, F32).spread(e.lanes)
     peak = total_peak.at_least(partial_peak)
-    total_factor = _exp(e, total_peak - peak)
-    partial_factor = _exp(e, partial_peak - peak)
+    total_factor = exp(e, total_peak - peak)
+    partial_factor = exp(e, partial_peak - peak)
     with _each_vector(e, count) as offset:
         merged = e.multiply_add(e.load(total + offset), total_factor, e.load(partial + offset) * partial_factor)
         e.store(total + offset, merged)

@@ -1,7 +1,6 @@
 """A batch on one of OpenAI's Batch files. Each request gets the server's reply, in OpenAI's output format."""
 
 import json
-import secrets
 from collections.abc import Mapping, Sequence
 from functools import partial
 from http import HTTPStatus
@@ -13,12 +12,17 @@ from budwood.data.reader import Reader
 from budwood.data.rows import Row
 from budwood.errors import BudwoodError, RequestError, UnsafeError
 from budwood.server.bodies import parse_body
-from budwood.server.call import Call
+from budwood.server.call import Call, new_id
+from budwood.server.dialects import Dialect
 from budwood.server.errors import describe_error
 from budwood.server.openai import ChatCall, CompletionCall
+from budwood.server.responses import ResponsesCall
 
-CALLS: dict[str, type[Call]] = {"/v1/chat/completions": ChatCall, "/v1/completions": CompletionCall}
-ID_BYTES = 12
+CALLS: dict[str, type[Call]] = {
+    "/v1/chat/completions": ChatCall,
+    "/v1/completions": CompletionCall,
+    "/v1/responses": ResponsesCall,
+}
 
 
 class OpenAiRows:
@@ -27,7 +31,7 @@ class OpenAiRows:
         if reader.columns or reader.system is not None:
             raise BudwoodError(f"{reader.name} holds whole requests, so it takes neither --column nor --system.")
         self._model = model
-        self._defaults = options
+        self._defaults = {**options, "max_output_tokens": options.get("max_new_tokens")}  # its name in /v1/responses
         self._name = reader.name
         self.row_count = 0
         seen = set()
@@ -57,7 +61,7 @@ class OpenAiRows:
         return Work(call.prepare(self._model, finetune, tenant=""), partial(_finish, row, call))
 
     def failed_line(self, row: Row, error: BudwoodError) -> dict[str, Any]:
-        status, body = describe_error(error, is_openai=True)
+        status, body = describe_error(error, Dialect.OPENAI)
         details = body["error"]
         return _line(row, status, body) | {
             "error": {"code": details["code"] or details["type"], "message": details["message"]}
@@ -81,7 +85,7 @@ def _finish(row: Row, call: Call, streams: Sequence[Stream]) -> dict[str, Any]:
 
 
 def _line(row: Row, status: int, body: dict[str, Any]) -> dict[str, Any]:
-    suffix = secrets.token_hex(ID_BYTES)
+    suffix = new_id()
     return {
         "id": f"batch_req_{suffix}",
         "custom_id": row.values.get("custom_id"),
