@@ -50,7 +50,7 @@ class LoadOptions:
         None, Option(TEXT, "A built-in recipe or a file, in place of MODEL's budwood.toml.", "NAME|FILE")
     )
     device: str = _option("auto", Option(TEXT, "auto (the default), cpu or cuda.", "NAME"))
-    threads: int | None = _option(None, Option(NUMBER, "By default, one for each usable core.", "N"))
+    threads: int | None = _option(None, Option(NUMBER, "By default, one for each physical core.", "N"))
     kv_memory: int | str | None = _option(None, Option(TEXT, "The most memory for KV, such as 2GB.", "SIZE"))
     safety: "str | Checker | Sequence[str | Checker]" = _option(
         (), Option(NAMES, "A safety checker. Repeatable. `none` turns the recipes' off.", "NAME")
