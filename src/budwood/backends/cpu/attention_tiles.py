@@ -31,6 +31,7 @@ CODE_LENGTH = 32_000.0
 LARGEST_WEIGHT_CODE = 32_767.0  # times a value's largest, and the positions of a span, it fits in 32 bits
 LEAST_SIZE = 1e-9  # stands for that of a row of zeros, and keeps slow subnormals away
 PAIR = 2
+UNROLLED = 8  # codes in one turn of a loop. Rows are filled up with zeros to a multiple of it.
 
 
 def _only_with_pair_products(tile: Callable[..., None]) -> Callable[..., None]:
@@ -76,14 +77,20 @@ def _zeroed_sums(e: Emitter, rows: int) -> Sums:
     return {cell: Variable(e.constant(0, e.ints)) for cell in product(range(rows), range(e.isa.panel_vectors))}
 
 
-def _add_pair(e: Emitter, sums: Sums, codes: Address, code_bytes: int, x: Address, x_row_bytes: Int | int) -> None:
-    """One pair of codes for each of a panel's outputs, times each row's pair."""
+def _prefetch(e: Emitter, start: Address, size_bytes: int) -> None:
+    for offset in range(0, size_bytes, CACHE_LINE_BYTES):
+        e.prefetch(start + offset)
+
+
+def _add_pairs(e: Emitter, sums: Sums, codes: Address, code_bytes: int, x: Address, x_row_bytes: Int | int) -> None:
+    """UNROLLED codes for each of a panel's outputs, times as many of each row's."""
     kind = ir.VectorType(I8 if code_bytes == 1 else I16, PAIR * e.lanes)
-    stored = [e.load(codes + v * PAIR * e.lanes * code_bytes, kind) for v in range(e.isa.panel_vectors)]
-    widened = [one.cast("sext", I16) for one in stored]
-    for (r, v), total in sums.items():
-        pair = e.load(x + x_row_bytes * r, I32).spread(e.lanes).view(e.shorts)
-        total.value = total.value + e.pair_products(widened[v], pair)
+    for first in range(0, UNROLLED, PAIR):
+        starts = [first * e.isa.panel_width + v * PAIR * e.lanes for v in range(e.isa.panel_vectors)]
+        widened = [e.load(codes + start * code_bytes, kind).cast("sext", I16) for start in starts]
+        for (r, v), total in sums.items():
+            pair = e.load(x + x_row_bytes * r + first * HALF_BYTES, I32).spread(e.lanes).view(e.shorts)
+            total.value = total.value + e.pair_products(widened[v], pair)
 
 
 @_only_with_pair_products
@@ -101,16 +108,15 @@ def score_keys(
             scales = page + place * FLOAT_BYTES
             codes = page + place * padded_size * known_bytes + PAGE_SCALE_BYTES
             value_codes = page + values_offset_bytes + place * padded_size + PAGE_SCALE_BYTES
-            for offset in range(0, panel_width * FLOAT_BYTES, CACHE_LINE_BYTES):
-                e.prefetch(scales + values_offset_bytes + offset)
+            _prefetch(e, scales + values_offset_bytes, panel_width * FLOAT_BYTES)
             with e.loop(0, rows, e.isa.tile_rows) as row:
                 own_queries = queries + row * query_bytes
                 for known_rows in each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
                     sums = _zeroed_sums(e, known_rows)
-                    with e.loop(0, head_size, PAIR) as dimension:
-                        e.prefetch(value_codes + dimension * panel_width)
-                        pair_codes = codes + dimension * (panel_width * known_bytes)
-                        _add_pair(e, sums, pair_codes, known_bytes, own_queries + dimension * HALF_BYTES, query_bytes)
+                    with e.loop(0, head_size, UNROLLED, unrolled=False) as dimension:
+                        _prefetch(e, value_codes + dimension * panel_width, UNROLLED * panel_width)
+                        next_codes = codes + dimension * (panel_width * known_bytes)
+                        _add_pairs(e, sums, next_codes, known_bytes, own_queries + dimension * HALF_BYTES, query_bytes)
                     for (r, v), total in sums.items():
                         query_scale = e.load(own_queries + query_bytes * r + padded_size * HALF_BYTES, F32)
                         score = total.value.cast("sitofp", F32) * e.load(scales + v * e.vector_bytes) * query_scale
@@ -123,6 +129,7 @@ def pack_weights(
     e: Emitter, weights: Address, count: Int, pages: Address, values: Address, page_bytes: Int, scale: Address
 ) -> None:
     """One query's softened scores, each times its value's scale, become codes in place."""
+    e = e.doubled()
     largest = Variable(e.constant(0.0, e.floats))
     with e.loop(0, count, PAGE_TOKENS) as start:
         scales = _page_at(e, pages, start // PAGE_TOKENS, values, page_bytes)
@@ -155,15 +162,12 @@ def weigh_values(
                 codes = _page_at(e, pages, index, values, page_bytes) + dimension * PAGE_TOKENS + PAGE_SCALE_BYTES
                 next_page = _page_at(e, next_pages, index.at_most(next_page_count - 1), next_keys, page_bytes)
                 next_codes = next_page + dimension * PAGE_TOKENS * key_bytes + PAGE_SCALE_BYTES
-                for offset in range(0, PAGE_SCALE_BYTES, CACHE_LINE_BYTES):
-                    e.prefetch(next_page + offset)
+                _prefetch(e, next_page, PAGE_SCALE_BYTES)
                 own_weights = weights + row * SCORE_ROW_BYTES + start * HALF_BYTES
-                with e.loop(0, (count - start).at_most(PAGE_TOKENS), PAIR) as place:
-                    for offset in range(0, PAIR * panel_width * HALF_BYTES, CACHE_LINE_BYTES):
-                        e.prefetch(next_codes + place * panel_width * key_bytes + offset)
-                    _add_pair(
-                        e, sums, codes + place * panel_width, 1, own_weights + place * HALF_BYTES, SCORE_ROW_BYTES
-                    )
+                with e.loop(0, (count - start).at_most(PAGE_TOKENS), UNROLLED, unrolled=False) as place:
+                    _prefetch(e, next_codes + place * panel_width * key_bytes, UNROLLED * panel_width * HALF_BYTES)
+                    next_weights = own_weights + place * HALF_BYTES
+                    _add_pairs(e, sums, codes + place * panel_width, 1, next_weights, SCORE_ROW_BYTES)
             for (r, v), total in sums.items():
                 weighted = total.value.cast("sitofp", F32) * e.load(weight_scales + (row + r) * FLOAT_BYTES, F32)
                 e.store(out + (row + r) * out_row_bytes + dimension * FLOAT_BYTES + v * e.vector_bytes, weighted)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -149,6 +150,10 @@ class Emitter:
         self.ints = ir.VectorType(I32, isa.lanes)
         self.shorts = ir.VectorType(I16, 2 * isa.lanes)
         self.bytes = ir.VectorType(I8, self.vector_bytes)
+
+    def doubled(self) -> Emitter:
+        """For floats in pairs of registers, so that two long chains of arithmetic overlap."""
+        return Emitter(self.builder, replace(self.isa, lanes=2 * self.lanes))
 
     def constant(self, number: Operand, kind: ir.Type = I64) -> Value:
         return Value(self.builder, kind(None)).like(number)

@@ -254,7 +254,11 @@ def store_finite(e: Emitter, kind: Int, x: Address, count: Int, out: Address) ->
 def soften(
     e: Emitter, scores: Address, count: Int, first_seen: Int, end_seen: Int, cap: Float, summary: Address
 ) -> None:
-    """Turn the scores that are seen into exp(score - peak), and the rest of `count` into 0. Writes their Summary."""
+    """Turn the scores that are seen into exp(score - peak), and the rest of `count` into 0. Writes their Summary.
+
+    `count` is whole pages.
+    """
+    e = e.doubled()
 
     def hide_unseen(start: Value | int, end: Value) -> None:
         with e.loop(start, end, e.lanes) as index:
