@@ -253,10 +253,18 @@ class Emitter:
             result = self.builder.insert_element(result, byte, lane)
         return Value(self.builder, result)
 
+    def pinned(self, vector: Value) -> Value:
+        """The same value, which must be complete here and in an x86 register. It costs no instruction.
+
+        Left to itself, LLVM regroups an unrolled sum, and then holds more values than there are registers.
+        """
+        kind = ir.FunctionType(vector.type, [vector.type])
+        return Value(self.builder, self.builder.asm(kind, "", "=x,0", [vector.raw], side_effect=True))
+
     def short_dot(self, sums: Value, weights: Value, inputs: Value) -> Value:
         """Add to each 16-bit lane the products of its two bytes, and wrap around. The weights are unsigned."""
         pairs = self.intrinsic(self.isa.dot_intrinsic, self.shorts, weights, inputs)
-        return (sums.view(self.shorts) + pairs).view(self.ints)
+        return self.pinned((sums.view(self.shorts) + pairs).view(self.ints))
 
     def add_shorts(self, shorts: Value) -> Value:
         """The sum of the two in each 32-bit lane."""

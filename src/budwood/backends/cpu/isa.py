@@ -26,6 +26,7 @@ class Isa:
     dot_intrinsic: str = ""
     pair_intrinsic: str = ""  # adds the products of each lane's two 16-bit halves. Without it, attention is in floats.
     lookup_intrinsic: str = ""  # byte look-up in a table of 16
+    prefetch_bytes: int = 4096  # how far ahead a lone row fetches quantised weights
     converts_halves: bool = True  # has instructions between float16 and float32
 
     @property
@@ -94,6 +95,7 @@ ISAS = (  # fastest first
         panel_vectors=2,
         tile_rows=4,
         dot="pairs",
+        prefetch_bytes=2048,
         dot_intrinsic="x86.avx2.pmadd.ub.sw",
         pair_intrinsic="x86.avx2.pmadd.wd",
         lookup_intrinsic="x86.avx2.pshuf.b",

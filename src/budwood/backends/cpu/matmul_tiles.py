@@ -112,7 +112,7 @@ def quantized_panel(
             group_bytes = _group_bytes(e, _stored_kind(known_kind))
             panel_bytes = groups * group_bytes
             share_offset = panel_bytes + panel_bytes * ((pass_start - start) // tile_rows) // passes
-            prefetch_from = weights + share_offset.where(passes > 1, otherwise=PREFETCH_BYTES)
+            prefetch_from = weights + share_offset.where(passes > 1, otherwise=e.isa.prefetch_bytes)
             prefetch_group_bytes = e.constant(group_bytes) // passes
             for known_rows in each_row_count(e, row_count):
                 totals = _quantized_pass(
@@ -167,7 +167,6 @@ class _Group(NamedTuple):
     notes: Address
     run_notes: Address
     prefetched: Address
-    prefetch_line_bytes: Int  # how far that moves for each cache line of the codes
 
 
 def _quantized_pass(
@@ -176,9 +175,6 @@ def _quantized_pass(
 ) -> Sums:  # fmt: skip
     """Each group is summed in integers, and then scaled into the totals."""
     pieces = 2 if kind == SPLIT_NIBBLES else 1  # of a group, each with its own scale
-    stored_lines = _code_bytes(e, _stored_kind(kind)) // CACHE_LINE_BYTES
-    stored_bytes = _group_bytes(e, _stored_kind(kind))
-    prefetch_line_bytes = (prefetch_group_bytes * CACHE_LINE_BYTES // stored_bytes).at_most(CACHE_LINE_BYTES)
     level_table = _level_table(e, levels)
     totals = _zeroed_sums(e, rows, e.isa.panel_vectors)
     with e.loop(0, groups) as index:
@@ -192,7 +188,6 @@ def _quantized_pass(
             notes=packed + row_in_block * NOTE_BYTES + PACKED_CODE_BYTES,
             run_notes=packed + row_in_block * (RUNS * RUN_NOTE_BYTES) + RUN_NOTES_OFFSET,
             prefetched=prefetch_from + index * prefetch_group_bytes,
-            prefetch_line_bytes=prefetch_line_bytes,
         )
         for piece in range(pieces):
             runs = range(piece * RUNS // pieces, (piece + 1) * RUNS // pieces)
@@ -201,7 +196,11 @@ def _quantized_pass(
             for (r, v), total in totals.items():
                 scale = scales[v] * e.load(group.notes + (r * NOTE_BYTES + NOTE_SCALE_OFFSET), F32)
                 total.value = e.multiply_add(sums[r, v].value.cast("sitofp", F32), scale, total.value)
-        e.prefetch(group.prefetched + prefetch_line_bytes * stored_lines)  # the scales
+        if kind == DECODED_NIBBLES:  # this pass's share of the next panel
+            for offset in range(0, _group_bytes(e, NIBBLES) // DECODING_PASSES, CACHE_LINE_BYTES):
+                e.prefetch(group.prefetched + offset)
+        else:
+            e.prefetch(group.prefetched + _code_bytes(e, kind))  # the scales
     return totals
 
 
@@ -210,13 +209,13 @@ def _run_words(kind: int) -> int:
     return RUN_INPUTS // DOT_BYTES // _fours_in_word(kind)
 
 
-def _add_word(e: Emitter, group: _Group, sums: Sums, word: Int) -> None:
+def _add_word(e: Emitter, group: _Group, sums: Sums, word: Int | int) -> None:
     """One word of each output, times each row's inputs."""
     dot = e.short_dot if _sums_in_shorts(e, group.kind) else e.dot
     word_row_bytes = DOT_BYTES * e.isa.panel_width
     lines = word_row_bytes // CACHE_LINE_BYTES
-    for line in range(lines):
-        e.prefetch(group.prefetched + (word * lines + line) * group.prefetch_line_bytes)
+    for line in range(0 if group.kind == DECODED_NIBBLES else lines):
+        e.prefetch(group.prefetched + (word * lines + line) * CACHE_LINE_BYTES)
     fours = _fours_in_word(group.kind)
     inputs = group.inputs + word * (DOT_BYTES * fours)
     for nibble in range(fours):
@@ -224,9 +223,10 @@ def _add_word(e: Emitter, group: _Group, sums: Sums, word: Int) -> None:
         word_row = group.codes + (word * fours + nibble if is_decoded else word) * word_row_bytes
         stored = [e.load(word_row + v * e.vector_bytes, e.ints) for v in range(e.isa.panel_vectors)]
         values = [one.view(e.bytes) if is_decoded else _look_up(e, group.level_table, one, nibble) for one in stored]
-        for (r, v), total in sums.items():
-            four_inputs = e.load(inputs + (r * GROUP + DOT_BYTES * nibble), I32)
-            total.value = dot(total.value, values[v], four_inputs.spread(e.lanes).view(e.bytes))
+        for r in range(group.rows):
+            four_inputs = e.load(inputs + (r * GROUP + DOT_BYTES * nibble), I32).spread(e.lanes).view(e.bytes)
+            for v, value in enumerate(values):
+                sums[r, v].value = dot(sums[r, v].value, value, four_inputs)
 
 
 def _run_note(e: Emitter, group: _Group, r: int, run: Int | int) -> Value:
@@ -247,17 +247,16 @@ def _sum_in_ints(e: Emitter, group: _Group, runs: range) -> Sums:
 
 
 def _sum_in_shorts(e: Emitter, group: _Group, runs: range) -> Sums:
-    """With many rows, unrolled loops would hold more values than there are registers."""
-    unrolled = group.rows <= e.isa.tile_rows // 2
+    """With no loop: the processor is bound by how many instructions it can take in."""
     run_words = _run_words(group.kind)
     cells = list(product(range(group.rows), range(e.isa.panel_vectors)))
     sums = {cell: Variable(e.constant(0, e.ints)) for cell in cells}
-    with e.loop(runs.start, runs.stop, unrolled=unrolled) as run:
+    for run in runs:
         shorts = {(r, v): Variable(_run_note(e, group, r, run).spread(e.lanes)) for r, v in cells}
-        with e.loop(0, run_words, unrolled=unrolled) as word:
+        for word in range(run_words):
             _add_word(e, group, shorts, run * run_words + word)
         for cell, total in sums.items():
-            total.value = total.value + e.add_shorts(shorts[cell].value)
+            total.value = e.pinned(total.value + e.add_shorts(shorts[cell].value))
     return sums
 
 
