@@ -27,7 +27,6 @@ from budwood.settings import Settings
 SMALL, LARGE = fixtures.MODELS["360M"], fixtures.MODELS["1.7B"]
 RUNS = count(100)
 DECODING = Workload(16, 1, 6, 32)
-EXPLAIN = "<|im_start|>user\nExplain this to a beginner: {}<|im_end|>\n<|im_start|>assistant\n"
 TEXT = "[a-zA-Z ,.]{900}"
 CONTROLS = {
     "repetition_penalty": {"repetition_penalty": 1.2},
@@ -215,7 +214,7 @@ def threads():
 
 def draft():
     """Beside no draft. Each line also has counts, which do not drift."""
-    chat = Workload(1, 1, 20, 128, EXPLAIN, SAMPLED | {"ignore_eos": False})
+    chat = STANDARD["chat"]
     works = {
         "chat": chat,
         "chat, greedy": chat._replace(sampling={"temperature": 0}),

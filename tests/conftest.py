@@ -9,6 +9,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit all this, and
     for name in [name for name in os.environ if name.startswith("BUDWOOD_")]:
         del os.environ[name]
     os.environ.update(BUDWOOD_CACHE=CACHE.name, HF_HUB_DISABLE_PROGRESS_BARS="1", NO_PROXY="127.0.0.1,localhost")
+    os.environ["OMP_NUM_THREADS"] = "1"  # each worker has one core, on which PyTorch's threads would only spin
 
 with suppress(ImportError):  # the GPU's tests run without it
     from hypothesis import settings

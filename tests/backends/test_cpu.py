@@ -1,5 +1,8 @@
 """Every instruction set that this machine runs is held against NumPy. The others are compiled."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support.kernel_cases import ATTENTION_CASES, KINDS, check_attention, check_linear, linear_of, matrix
@@ -75,12 +78,24 @@ def test_no_sum_of_nibbles_overflows(isa, kind, count):
     np.testing.assert_allclose(actual, [[count, -count], [-count, count]], rtol=0.5 / 40)
 
 
-@pytest.mark.parametrize("isa", [isa for isa in ISAS if not isa.runs_here()], ids=lambda isa: isa.name)
-def test_other_machines_compile(isa):
-    from budwood.backends.cpu.library import compile_apart
+@pytest.fixture(scope="module")
+def foreign_code(tmp_path_factory):
+    """In one process, so that Numba's part is compiled once."""
+    folder = tmp_path_factory.mktemp("objects")
+    script = (
+        "from budwood.backends.cpu.compiler import ISAS, compile_object\n"
+        "for isa in ISAS:\n"
+        "    if not isa.runs_here():\n"
+        "        open(isa.name, 'wb').write(compile_object(isa))\n"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
+    return folder
 
+
+@pytest.mark.parametrize("isa", [isa for isa in ISAS if not isa.runs_here()], ids=lambda isa: isa.name)
+def test_other_machines_compile(isa, foreign_code):
     machine = {"x86_64": 62, "aarch64": 183}[isa.family]  # in the ELF header
-    code = compile_apart(isa)
+    code = (foreign_code / isa.name).read_bytes()
     assert (code[:4], code[18], b"budwood_attend" in code) == (b"\x7fELF", machine, True)
     spin_hint = {"x86_64": "f390", "aarch64": "3f2003d5"}[isa.family]  # `pause` and `yield`
     assert bytes.fromhex(spin_hint) in code

@@ -128,4 +128,4 @@ def _chat(model: "Model", opening: list[dict[str, str]], options: dict[str, Any]
                 continue
             if remembers:
                 assert not isinstance(given, str)
-                history = [*given, {"role": "assistant", "content": result.text}]
+                history = [*given, {"role": "assistant", "content": result.content}]
