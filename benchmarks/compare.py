@@ -137,7 +137,7 @@ def transformers(given, base, names, runs):
     return _in_process(given, sys.executable, "transformers", arguments, names, runs)
 
 
-def _all_contenders(base, quantize):
+def _all_contenders(base, quantize, has_adapters):
     bits = 8 if quantize == "int8" else 4
     kind = f"Q{bits}_0"
     plain = [name for name in STANDARD if name not in ("grounded", "drafted")]
@@ -153,7 +153,8 @@ def _all_contenders(base, quantize):
             [
                 Setting(partial(openvino, bits=bits), plain),
                 Setting(partial(openvino, bits=bits, lookup=8), ["chat", "solo", "grounded"]),
-                Setting(partial(openvino, bits=bits, has_draft=True), ["drafted"]),
+                # It fails with both: it puts the adapter on the draft too.
+                Setting(partial(openvino, bits=bits, has_draft=True), [] if has_adapters else ["drafted"]),
             ],
             partial(accuracy.of_openvino, base, bits),
             essential=True,
@@ -184,7 +185,7 @@ def workloads_for(given, base):
 def contenders(given, base):
     """Those that the options leave in, each with only the workloads that were asked for."""
     chosen = {}
-    for engine, contender in _all_contenders(base, given.quantize).items():
+    for engine, contender in _all_contenders(base, given.quantize, given.adapters).items():
         if any(word in engine for word in given.skip) or (given.quick and not contender.essential):
             continue
         settings = []
@@ -209,7 +210,7 @@ def in_turns(given, base):
             for setting, own_reports in zip(contender.settings, reports[engine], strict=True):
                 report = setting.run(given, base, setting.workloads, runs)
                 own_reports.append(report)
-                rates = {name: [round(run["rate"], 1) for run in each] for name, each in report["runs"].items()}
+                rates = {name: [round(run["rate"], 2) for run in each] for name, each in report["runs"].items()}
                 print(engine, rates, f"{report['peak_bytes'] / 1e9:.2f} GB", file=sys.stderr)
     results = {}
     for engine, contender in chosen.items():
@@ -239,7 +240,8 @@ def table(results, names):
     head = ["Tokens/s", *(f"`{name}`" for name in names), *other_heads]
     lines = [head, ["-"] * len(head)]
     for engine, row in results.items():
-        rates = [cell(row["workloads"].get(name, {}).get("rate"), ".1f") for name in names]
+        forms = {name: ".2f" if name == "long" else ".1f" for name in names}
+        rates = [cell(row["workloads"].get(name, {}).get("rate"), form) for name, form in forms.items()]
         others = [cell(row["kl"], ".4f"), f"{row['peak_bytes'] / 1e9:.2f}", f"{row['start_seconds']:.1f}"]
         chat = row["workloads"].get("chat", {})
         latencies = [cell(chat.get("first_token_ms"), ".0f"), cell(chat.get("per_token_ms"), ".1f")]

@@ -65,6 +65,20 @@ def test_nothing_leaks_over_http(guarded):
         assert server.call("/v1/completions", {"prompt": "a", "logprobs": 3}).json["error"]["param"] == "logprobs"
 
 
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body", "reason"),
+    [
+        ("/v1/responses", {"input": "a"}, "content_filter"),
+        ("/v1/messages", {"messages": chat("a"), "max_tokens": 50}, "refusal"),
+    ],
+)
+def test_nothing_leaks_to_agents(guarded, path, body, reason, is_streamed):
+    with serving(guarded) as server:
+        reply = server.call(path, {"model": "one", "stream": is_streamed} | body | LEAK)
+    assert reason in reply.text and "fine" not in reply.text
+
+
 @pytest.mark.parametrize(
     ("check", "cause"),
     [
