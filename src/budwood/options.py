@@ -40,7 +40,7 @@ def _option(default: object, option: Option) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions:
-    quantize: str | None = _option(None, Option(TEXT, "auto (the default), none, int8, nf4 or fp4.", "KIND"))
+    quantize: str | None = _option(None, Option(TEXT, "auto (the default), none, int8, int4, nf4 or fp4.", "KIND"))
     base: Name | None = _option(None, Option(TEXT, "The adapter's base, in place of the one that it names.", "MODEL"))
     same_base: Name | Sequence[Name] = _option(
         (), Option(NAMES, "Adapters that name this base were trained on the one served. Repeatable.", "NAME")

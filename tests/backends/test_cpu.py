@@ -20,7 +20,7 @@ ATTENDS_IN_INTEGERS = pytest.mark.parametrize(
 
 
 @RUNNABLE
-@pytest.mark.parametrize("kind", [*KINDS, "mxfp4"])
+@pytest.mark.parametrize("kind", [*KINDS, "mxfp4", "uint4", "uint4/32", "stored int8"])
 @pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "relu"])
 def test_norm_and_linear_with_adapters(isa, kind, activation):
     check_linear(CpuBackend(2, isa), kind, activation)

@@ -108,7 +108,7 @@ def test_logits_leave_the_card_only_when_needed(llama, monkeypatch):
     assert llama.generate([9], max_new_tokens=1, bad_words_ids=[first]).token_ids != first and fetched
 
 
-@pytest.mark.parametrize("kind", ["int8", "nf4", "fp4", "auto"])
+@pytest.mark.parametrize("kind", ["int8", "int4", "nf4", "fp4", "auto"])
 def test_16_bit_activations_cost_little(tiny, kind):
     """The reference holds the values that the codes stand for."""
     reference = oracle.reference(tiny.base(), tiny.adapter("plain"))

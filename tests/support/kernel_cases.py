@@ -8,7 +8,7 @@ import numpy as np
 
 from budwood.backends.interface import Chunk, Matrix, PartPatch, Places
 from budwood.backends.operations import Attention, Linear, Norm, Rotary
-from budwood.checkpoints.quantize import FORMATS, MXFP4, Quantized, pad_columns
+from budwood.checkpoints.quantize import FORMATS, MXFP4, STORED_INT8, UINT4, UINT4_IN_32, Quantized, pad_columns
 
 KINDS = ("float32", "float16", "bfloat16", "int8", "nf4", "fp4")
 ACTIVATIONS = {
@@ -42,7 +42,12 @@ def matrix(backend, weights, kind):
     if not stored.is_quantized:
         rounded = weights.astype(kind)
         return Matrix(stored, backend.pack(rounded), len(weights)), rounded.astype(np.float32)
-    codes = random_mxfp4(weights.shape) if stored == MXFP4 else stored.quantize(weights)
+    if stored == MXFP4:
+        codes = random_mxfp4(weights.shape)
+    elif stored in (UINT4, UINT4_IN_32, STORED_INT8):
+        codes = random_integers(stored, weights.shape)
+    else:
+        codes = stored.quantize(weights)
     return Matrix(stored, backend.pack(codes), len(weights)), codes.dense()[:, : weights.shape[1]]
 
 
@@ -51,6 +56,17 @@ def random_mxfp4(shape):
     codes = pad_columns(random.integers(0, 16, shape, np.uint8))
     exponents = random.integers(120, 124, (len(codes), codes.shape[1] // MXFP4.group), np.uint8)
     return Quantized(MXFP4, codes, exponents.view(MXFP4.scale_type))
+
+
+def random_integers(stored, shape):
+    """With every code and zero, -128 among them."""
+    random = np.random.default_rng(1)
+    codes = pad_columns(random.integers(0, 2**stored.bits, shape, np.uint8))
+    groups = len(codes), codes.shape[1] // stored.group
+    scales = random.uniform(-0.02, 0.02, groups).astype(np.float16)
+    if stored.has_zeros:
+        return Quantized(stored, codes, scales, random.integers(0, 16, groups, np.uint8))
+    return Quantized(stored, codes.view(np.int8), scales * 8)
 
 
 def linear_of(name, inputs, matrices, biases=()):

@@ -24,6 +24,7 @@ class Matrix:
     packed: np.ndarray  # bytes, as `Backend.pack` gave them. Experts follow one another.
     outputs: int  # of each
     experts: int = 1
+    input_order: np.ndarray | None = None  # the input of each column. All quantised parts of a linear have the same.
 
 
 @dataclass

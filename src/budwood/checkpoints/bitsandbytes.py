@@ -34,7 +34,8 @@ class _FourBitMatrix(StoredMatrix):
 
     def __init__(self, tensors: Tensors, module: str, outputs: int, inputs: int, stored: Format) -> None:
         super().__init__(tensors, module, outputs, inputs)
-        self._stored_format = self.bitsandbytes_format = stored
+        self._stored_format = stored
+        self.stored_as = stored.name
         self.roles = ("weight", STATE + stored.name, "weight.absmax", "weight.quant_map")
         self._item_bytes = np.dtype(tensors.dtype(self._name("weight"))).itemsize
         try:
@@ -102,7 +103,7 @@ class _EightBitMatrix(StoredMatrix):
 
     roles = ("weight", "SCB", "weight_format")
     float_format = FLOAT32
-    bitsandbytes_format = INT8
+    stored_as = INT8.name
 
     def __init__(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> None:
         super().__init__(tensors, module, outputs, inputs)

@@ -10,6 +10,7 @@ from budwood.errors import LoadError
 
 FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
 FP8_SCALES = "weight_scale_inv"  # a factor, despite its name
+COMPRESSED_FP8_SCALES = "weight_scale"  # the same, in compressed-tensors
 MXFP4_CODES = "weight_blocks"
 MXFP4_SCALES = "weight_scales"
 
@@ -19,7 +20,7 @@ class StoredMatrix(ABC):
 
     roles: tuple[str, ...] = ("weight",)  # its tensors are named MODULE.ROLE
     float_format: Format  # of the values that it stands for
-    bitsandbytes_format: Format | None = None
+    stored_as: str | None = None  # the name of its quantisation, where that decides the whole model's
 
     def __init__(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> None:
         self._tensors = tensors
@@ -56,10 +57,16 @@ class StoredMatrix(ABC):
         rounded = wanted.quantize(flat).dense()[0, : flat.size].reshape(-1, self.inputs)
         return rounded[start - first : end - first].astype(FLOAT16.name)
 
+    def input_order(self, wanted: Format | None) -> np.ndarray | None:
+        """The input that each column of `rows` is for, if they are not in order."""
+        return None
+
     def dense(self, start: int, end: int, wanted: Format | None) -> np.ndarray:
         """The float32 values that `rows` stand for."""
         rows = self.rows(start, end, wanted)
-        return rows.dense()[:, : self.inputs] if isinstance(rows, Quantized) else rows.astype(np.float32)
+        values = rows.dense()[:, : self.inputs] if isinstance(rows, Quantized) else rows.astype(np.float32)
+        order = self.input_order(wanted)
+        return values if order is None else values[:, np.argsort(order)]
 
 
 class FloatMatrix(StoredMatrix):
@@ -77,12 +84,10 @@ class FloatMatrix(StoredMatrix):
 
 
 class Fp8Matrix(StoredMatrix):
-    """8-bit floats, with a factor for the whole matrix or for each block of it. They are read as wider floats.
+    """8-bit floats, with a factor for the whole matrix, each row or each block. They are read as wider floats.
 
     Its activations are not rounded to FP8, so their scale goes unused.
     """
-
-    roles = ("weight", FP8_SCALES, "activation_scale")
 
     def __init__(
         self, tensors: Tensors, module: str, outputs: int, inputs: int, float_format: Format, block: tuple[int, int]
@@ -90,19 +95,24 @@ class Fp8Matrix(StoredMatrix):
         """`block` is the config's size of a block, in outputs and inputs."""
         super().__init__(tensors, module, outputs, inputs)
         self.float_format = float_format
+        scales_role = FP8_SCALES if self._name(FP8_SCALES) in tensors else COMPRESSED_FP8_SCALES
+        self.roles = ("weight", scales_role, "activation_scale", "input_scale")
+        self._scales = self._name(scales_role)
         tensors.expect(self._name("weight"), outputs, inputs)
         if tensors.dtype(self._name("weight")) not in FP8_TYPES:
             raise LoadError(f"{module} in {tensors.source.name} has FP8's scales, but weights of another type.")
-        if np.prod(tensors.shape(self._name(FP8_SCALES))) == 1:
+        if np.prod(tensors.shape(self._scales)) == 1:
             block = (outputs, inputs)
+        elif tensors.shape(self._scales) == (outputs, 1):
+            block = (1, inputs)
         self._block_outputs, self._block_inputs = block
         self._grid = (-(-outputs // self._block_outputs), -(-inputs // self._block_inputs))
         if self._grid != (1, 1):
-            tensors.expect(self._name(FP8_SCALES), *self._grid)
+            tensors.expect(self._scales, *self._grid)
 
     def floats(self, start: int, end: int) -> np.ndarray:
         values = self._tensors.read(self._name("weight"), slice(start, end)).astype(np.float32)
-        grid = self._tensors.floats(self._name(FP8_SCALES)).astype(np.float32).reshape(self._grid)
+        grid = self._tensors.floats(self._scales).astype(np.float32).reshape(self._grid)
         row_scales = grid[np.arange(start, end) // self._block_outputs]
         values *= row_scales.repeat(self._block_inputs, axis=1)[:, : self.inputs]
         return self._tensors.finite(self._name("weight"), values).astype(self.float_format.name)
@@ -148,7 +158,7 @@ class SomeRows(StoredMatrix):
         super().__init__(whole._tensors, whole._module, outputs=len(self._rows), inputs=whole.inputs)
         self.roles = whole.roles
         self.float_format = whole.float_format
-        self.bitsandbytes_format = whole.bitsandbytes_format
+        self.stored_as = whole.stored_as
 
     def format(self, wanted: Format | None) -> Format:
         return self._whole.format(wanted)

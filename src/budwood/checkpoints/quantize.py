@@ -1,10 +1,11 @@
 """The formats in which weights are held: floats, or codes in groups that share a scale."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes  # noqa: F401  (gives NumPy the names of the short floats)
 import numpy as np
 
+from budwood.checkpoints.packing import INTEGER_METHODS
 from budwood.errors import LoadError
 
 GROUP = 64  # quantised rows are padded to a multiple of this, and every format's own group divides it
@@ -22,16 +23,21 @@ class Format:
     units: int = 1  # a level times this is nearly a whole number, and fits in int8
     coarse_units: int = 1  # the same for 4-bit levels where a kernel needs them within LARGEST_COARSE_LEVEL
     scale_type: str = "float16"
+    has_zeros: bool = False  # each group has a code that stands for 0, which is taken from the others
 
     @property
     def is_quantized(self) -> bool:
         return self.group > 0
 
     @property
+    def group_extra_bytes(self) -> int:
+        """Its scale, and its zero if it has one."""
+        return np.dtype(self.scale_type).itemsize + int(self.has_zeros)
+
+    @property
     def weight_bytes(self) -> float:
         """With its share of a scale."""
-        scale_bytes = np.dtype(self.scale_type).itemsize / self.group if self.is_quantized else 0
-        return self.bits / 8 + scale_bytes
+        return self.bits / 8 + (self.group_extra_bytes / self.group if self.is_quantized else 0)
 
     @property
     def level_array(self) -> np.ndarray:
@@ -59,15 +65,19 @@ class Quantized:
     format: Format
     codes: np.ndarray  # [rows, a multiple of GROUP]: uint8 if the format has levels, else int8
     scales: np.ndarray  # [rows, groups]
+    zeros: np.ndarray | None = None  # uint8 [rows, groups], if the format has them
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Quantized":
-        return Quantized(self.format, self.codes[rows], self.scales[rows])
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return Quantized(self.format, self.codes[rows], self.scales[rows], zeros)
 
     def dense(self) -> np.ndarray:
         if self.format.levels:
             levels = self.format.level_array[self.codes]
         else:
             levels = self.codes / np.float32(self.format.units)
+        if self.zeros is not None:
+            levels = levels - self.zeros.repeat(self.format.group, axis=1)
         return levels * self.scales.astype(np.float32).repeat(self.format.group, axis=1)
 
 
@@ -81,6 +91,11 @@ _NF4_LEVELS = (
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
+# From Lloyd's algorithm, in turn with the search for scales, on random weights. A searched scale takes the sign of its
+# group's largest weight, so only one side needs to reach 1.
+_INT4_LEVELS = tuple(
+    whole / LARGEST_COARSE_LEVEL for whole in (-83, -63, -48, -36, -26, -17, -9, -1, 6, 14, 22, 31, 42, 55, 72, 98)
+)
 _FP4_LEVELS = _with_signs(*(twelfths / 12 for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 _MXFP4_LEVELS = _with_signs(0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -89,11 +104,24 @@ FLOAT16 = Format("float16", bits=16)
 BFLOAT16 = Format("bfloat16", bits=16)
 INT8 = Format("int8", bits=8, group=GROUP, units=127)
 NF4 = Format("nf4", bits=4, group=GROUP, levels=_NF4_LEVELS, units=127, coarse_units=LARGEST_COARSE_LEVEL)
+INT4 = replace(NF4, name="int4", levels=_INT4_LEVELS, units=LARGEST_COARSE_LEVEL)
 FP4 = Format("fp4", bits=4, group=GROUP, levels=_FP4_LEVELS, units=120, coarse_units=96)  # exact for twelfths
 MXFP4 = Format("mxfp4", bits=4, group=32, levels=_MXFP4_LEVELS, units=2, coarse_units=2, scale_type="float8_e8m0fnu")
-FORMATS = {one.name: one for one in (FLOAT32, FLOAT16, BFLOAT16, INT8, NF4, FP4, MXFP4)}
+# As AWQ, GPTQ and compressed-tensors store them. A larger group repeats its scale.
+UINT4 = Format("uint4", bits=4, group=GROUP, levels=tuple(range(16)), has_zeros=True)
+UINT4_IN_32 = replace(UINT4, name="uint4/32", group=32)
+STORED_INT8 = Format("stored int8", bits=8, group=GROUP, units=128)  # a power of two keeps the scales exact
+FORMATS = {
+    one.name: one for one in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, NF4, FP4, MXFP4, UINT4, UINT4_IN_32, STORED_INT8)
+}
 
-CHOICES: dict[str, Format | None] = {"none": None, "int8": INT8, "nf4": NF4, "fp4": FP4}  # of `--quantize`
+CHOICES: dict[str, Format | None] = {
+    "none": None,
+    "int8": INT8,
+    "int4": INT4,
+    "nf4": NF4,
+    "fp4": FP4,
+}  # of `--quantize`
 QUANTIZATIONS = ("auto", *CHOICES)
 ALIASES = {"8bit": "int8", "4bit": "nf4"}
 
@@ -116,6 +144,6 @@ def _nearest(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
 def read_quantization(name: str) -> str:
     name = str(name).strip().lower()
     quantization = ALIASES.get(name, name)
-    if quantization not in QUANTIZATIONS:
+    if quantization not in (*QUANTIZATIONS, *INTEGER_METHODS):
         raise LoadError(f"There is no quantisation {name!r}. Choose from {', '.join(QUANTIZATIONS)}.")
     return quantization

@@ -1,10 +1,13 @@
 """A config and its family, worked out into the layers and modules of one model."""
 
+import json
 from typing import Any
 
+from budwood import cache
 from budwood.backends.operations import Linear, Norm
 from budwood.checkpoints.experts import split_stacks
 from budwood.checkpoints.locate import Source
+from budwood.checkpoints.packing import read_packing
 from budwood.checkpoints.tensors import Tensors
 from budwood.decoder.families import FAMILIES, WRAPPERS
 from budwood.decoder.family import short_name
@@ -15,8 +18,6 @@ from budwood.decoder.mixers import Mixers
 from budwood.decoder.modules import HEAD, EmbeddingTable, Modules, Projection, VectorSource
 from budwood.errors import LoadError, UnsupportedError, first_line
 
-QUANT_METHODS = (None, "bitsandbytes", "fp8", "mxfp4")
-DEFAULT_FP8_BLOCK = (128, 128)
 MAX_LAYERS = 1024  # far beyond any real model, so that a damaged config cannot use up the memory
 
 LAYER_EMBEDDING = "embed_tokens_per_layer"
@@ -31,14 +32,12 @@ class Architecture:
         if str(text.get("model_type")) not in FAMILIES:
             raise UnsupportedError(f"the architecture {config.get('model_type')!r}")
         quantization = config.get("quantization_config") or text.get("quantization_config") or {}
-        if quantization.get("quant_method") not in QUANT_METHODS:
-            raise UnsupportedError(f"{quantization['quant_method']} quantisation")
         self.family = FAMILIES[text["model_type"]]
         self.tied = bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings")))
         self.modules = Modules()
+        self.config_digest = cache.digest(json.dumps(config, sort_keys=True))
         try:
-            block_outputs, block_inputs = quantization.get("weight_block_size") or DEFAULT_FP8_BLOCK
-            self.fp8_block = (max(1, int(block_outputs)), max(1, int(block_inputs)))
+            self.packing = read_packing(quantization)
             self._work_out(Fields(text, self.family))
         except (KeyError, IndexError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
             raise LoadError(f"The config.json of {name} has a missing or bad value: {first_line(error)}.") from error

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -40,8 +41,9 @@ class Weights:
         self.backend = backend
         self.architecture = architecture = checkpoint.architecture
         self._modules = architecture.modules
-        source = (checkpoint.tensors.digest, FORMAT_VERSION, architecture.tied, architecture.fp8_block)
-        self.key = cache.digest(source, quantize, GROUP, backend.layout, self._modules)
+        source = (checkpoint.tensors.digest, FORMAT_VERSION, architecture.tied, architecture.packing)
+        calibration = checkpoint.calibration and checkpoint.calibration.key
+        self.key = cache.digest(source, quantize, calibration, GROUP, backend.layout, self._modules)
         self._prepared = cache.entry("weights", self.key, self._prepare)
         table_rows = {
             module: (table.width, checkpoint.matrices[module].float_format.name)
@@ -125,20 +127,25 @@ class Weights:
                 f"{self.checkpoint.name} stores {part.modules[0]} and its fellow experts in different ways."
             )
         biases = [bias[part.rows] for bias in map(self.bias, part.modules) if bias is not None]
-        matrix = Matrix(formats.pop(), packed, outputs=part.row_count, experts=len(part.modules))
+        first = part.modules[0]
+        order = self.checkpoint.matrices[first].input_order(self.checkpoint.wanted(first, self.quantize))
+        matrix = Matrix(formats.pop(), packed, outputs=part.row_count, experts=len(part.modules), input_order=order)
         if not biases:
             return PartPatch(matrix=matrix)
         is_of_experts = self._modules.projections[part.modules[0]].role == "expert"
         return PartPatch(matrix=matrix, bias=np.stack(biases) if is_of_experts else biases[0])
 
 
+def progress_options() -> dict[str, Any]:
+    """For tqdm."""
+    is_hidden = None if log.isEnabledFor(logging.INFO) else True  # None leaves it to whether there is a terminal
+    return {"leave": False, "disable": is_hidden, "bar_format": PROGRESS_FORM}
+
+
 def _in_threads(work: Work, title: str) -> cache.Pieces:
     threads = min(MOST_THREADS, usable_cores())
     at_once = SLICES_A_THREAD * threads
-    is_hidden = None if log.isEnabledFor(logging.INFO) else True  # None leaves it to whether there is a terminal
     with ThreadPoolExecutor(threads) as pool:
-        for first in tqdm(
-            range(0, len(work), at_once), title, leave=False, disable=is_hidden, bar_format=PROGRESS_FORM
-        ):
+        for first in tqdm(range(0, len(work), at_once), title, **progress_options()):
             names, makers = zip(*work[first : first + at_once], strict=True)
             yield from zip(names, pool.map(lambda make: make(), makers), strict=True)

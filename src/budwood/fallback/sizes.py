@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import AutoHfQuantizer
 
 from budwood.checkpoints.tensors import Tensors
 from budwood.errors import LoadError
@@ -28,12 +29,18 @@ def plan_weights(outline: Any, tensors: Tensors, quantize: str, free_bytes: floa
     sizes = _sizes(outline)
     if stored := source.read_json("config.json").get("quantization_config"):
         kind = "int8" if stored.get("load_in_8bit") else stored.get("bnb_4bit_quant_type", stored.get("quant_method"))
+        if not AutoHfQuantizer.supports_quant_method(stored):  # transformers would read its codes as floats
+            raise LoadError(f"{source.name} is stored as {kind}, which neither budwood nor transformers can read.")
         if quantize not in ("auto", kind):
             raise LoadError(f"{source.name} is stored as {kind}, so it cannot run as {quantize}.")
         quantize = kind
         sizes = {kind: _stored_size(kind, sizes, tensors)}
     elif quantize == "auto":  # it passes over bitsandbytes' int8, which is slow and rough on a CPU
         quantize = "none" if sizes["none"] < UNQUANTISED_SHARE * free_bytes else "nf4"
+    elif quantize not in sizes:
+        raise LoadError(
+            f"{source.name} runs through transformers, so it can be {', '.join(sizes)}, but not {quantize}."
+        )
     if sizes[quantize] > free_bytes:
         needed = format_size(sizes[quantize])
         raise LoadError(f"{source.name} needs {needed} as {quantize}, but {format_size(free_bytes)} is free.")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from budwood.backends.cpu.backend import CpuBackend
+from budwood.checkpoints.packing import INTEGER_METHODS
 from budwood.checkpoints.quantize import NF4
 from budwood.decoder.checkpoint import Checkpoint
 from budwood.decoder.modules import HEAD
@@ -67,7 +68,8 @@ def find_gpu(device: str) -> "Gpu | None":
 
 
 def on_cpu(checkpoint: Checkpoint, quantize: str, threads: int) -> Placement:
-    weights = Weights(checkpoint, checkpoint.choose(quantize), CpuBackend(threads))
+    """`quantize` is settled."""
+    weights = Weights(checkpoint, quantize, CpuBackend(threads))
     kv_tokens = max(checkpoint.architecture.context, CPU_KV_TOKENS)
     return Placement(weights, CPU_ROWS, kv_tokens, lambda: available_memory() - weights.nbytes)
 
@@ -81,6 +83,8 @@ def on_gpu(checkpoint: Checkpoint, quantize: str, gpu: "Gpu") -> Placement:
         forward(checkpoint.architecture, Survey())
     except UnsupportedError as lack:
         raise UnsupportedError(f"{lack}, for which budwood has no GPU kernels") from None
+    if checkpoint.stored_quantization in INTEGER_METHODS and quantize != "none":
+        raise UnsupportedError(f"{checkpoint.stored_quantization} weights, for which budwood has no GPU kernels")
     dtype = checkpoint.format(HEAD, "none").name
     if dtype == "bfloat16" or (dtype == "float32" and quantize != "none"):
         dtype = "bfloat16" if gpu.is_modern else "float16"
@@ -90,7 +94,7 @@ def on_gpu(checkpoint: Checkpoint, quantize: str, gpu: "Gpu") -> Placement:
     if free < checkpoint.size(smallest, widest) < free + gpu.others_memory():
         raise UnsupportedError("more weights than one card holds")
     backend = CudaBackend(gpu, dtype)
-    weights = Weights(checkpoint, checkpoint.choose(quantize, "none", free, widest), backend)
+    weights = Weights(checkpoint, checkpoint.choose(quantize, ["none"], free, widest), backend)
     if gpu.is_real:
         log.info("Checking the GPU kernels against PyTorch. On the first start they are compiled too.")
         check_against_pytorch(backend, partial(forward, checkpoint.architecture, depth=1), weights.as_patch())

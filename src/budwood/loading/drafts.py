@@ -9,7 +9,6 @@ from budwood.backends.interface import PageKind
 from budwood.checkpoints.description import describe
 from budwood.checkpoints.files import unchanged
 from budwood.checkpoints.locate import Source, locate
-from budwood.checkpoints.quantize import NF4
 from budwood.decoder.architecture import Architecture
 from budwood.decoder.checkpoint import Checkpoint
 from budwood.decoder.decoder import Decoder
@@ -75,7 +74,7 @@ class DraftCheckpoint:
                 if gpu:
                     weights = on_gpu(checkpoint, "auto", gpu).weights
                 else:
-                    quantize = checkpoint.choose("auto", roomy=NF4.name, memory=model.free_memory())
+                    quantize = checkpoint.choose("auto", preferred=(), memory=model.free_memory())
                     weights = Weights(checkpoint, quantize, model.weights.backend)
         except UnsupportedError as lack:
             raise LoadError(

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from budwood.backends.interface import PAGE_TOKENS, PageKind
 from budwood.checkpoints.description import describe
 from budwood.checkpoints.locate import Source
+from budwood.checkpoints.quantize import INT4, INT8
 from budwood.checkpoints.tensors import Tensors
 from budwood.decoder.architecture import Architecture
 from budwood.decoder.checkpoint import Checkpoint
@@ -20,6 +21,7 @@ from budwood.errors import BudwoodError, LoadError, UnsupportedError, needs_extr
 from budwood.finetunes.base import Base
 from budwood.finetunes.finetune import Finetune, read_defaults
 from budwood.finetunes.identity import Identity
+from budwood.loading.calibration import calibrate
 from budwood.loading.devices import CPU_KV_TOKENS, Placement, on_cpu, on_gpu
 from budwood.loading.drafts import DraftCheckpoint
 from budwood.machine import available_memory, format_size
@@ -79,7 +81,7 @@ def run_base(
 
     common = _Common(finetune_of, remote_code, same_names)
     try:
-        placement = _place(source, description.config, quantize, hardware, remote_code)
+        placement = _place(source, language, quantize, hardware, remote_code)
     except UnsupportedError as lack:
         base = _on_transformers(source, str(lack), quantize, hardware, common)
         if draft:
@@ -101,10 +103,15 @@ def run_base(
     return base
 
 
-def _place(source: Source, config: dict[str, Any], quantize: str, hardware: Hardware, remote_code: bool) -> Placement:
+def _place(source: Source, language: Language, quantize: str, hardware: Hardware, remote_code: bool) -> Placement:
+    config = language.description.config
     if remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
         raise UnsupportedError("code of its own")
     checkpoint = Checkpoint(source, Architecture(config, source.name))
+    if not hardware.gpu or quantize == INT4.name:  # calibration is on the CPU in either case
+        quantize = checkpoint.choose(quantize, preferred=(INT8.name, INT4.name))
+    if quantize == INT4.name:
+        checkpoint.calibrate(calibrate(checkpoint, language, hardware.threads))
     if hardware.gpu:
         return on_gpu(checkpoint, quantize, hardware.gpu)
     return on_cpu(checkpoint, quantize, hardware.threads)

@@ -10,6 +10,7 @@ from llvmlite import binding
 
 from budwood.backends.cpu import (
     attention_kernels,
+    calibration_kernels,
     expert_kernels,
     kv_kernels,
     linear_kernels,
@@ -31,6 +32,7 @@ KERNELS = (
     *attention_kernels.KERNELS,
     *recurrent_kernels.KERNELS,
     *expert_kernels.KERNELS,
+    *calibration_kernels.KERNELS,
 )
 
 

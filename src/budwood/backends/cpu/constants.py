@@ -14,6 +14,8 @@ CURSOR_BYTES = 2 * CACHE_LINE_BYTES  # an int64 that threads write, with a gap: 
 # SPLIT_NIBBLES have a scale for each half of a group, which is a power of two and takes one byte.
 # DECODED_NIBBLES exist only in a thread's scratch: a panel of NIBBLES, with each code replaced by its level's byte.
 FLOAT32, FLOAT16, BFLOAT16, INT8, NIBBLES, SPLIT_NIBBLES, DECODED_NIBBLES = range(7)
+# These codes stand for themselves less a zero. The second kind has a scale and a zero for each half of a group.
+ZERO_KINDS = NIBBLES_WITH_ZEROS, SPLIT_NIBBLES_WITH_ZEROS = 7, 8
 FLOAT_KINDS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
 ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "sigmoid")  # a kernel is given the index
 SILU = ACTIVATIONS.index("silu")
@@ -55,6 +57,8 @@ def kind_of(stored: Format) -> int:
         return FLOAT_KINDS[stored.name]
     if not stored.levels:
         return INT8
+    if stored.has_zeros:
+        return NIBBLES_WITH_ZEROS if stored.group == GROUP else SPLIT_NIBBLES_WITH_ZEROS
     return NIBBLES if stored.group == GROUP else SPLIT_NIBBLES
 
 

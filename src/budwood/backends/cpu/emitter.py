@@ -276,7 +276,7 @@ class Emitter:
         return self.intrinsic(self.isa.pair_intrinsic, self.ints, first, second)
 
     def dot(self, sums: Value, weights: Value, inputs: Value) -> Value:
-        """Add to each 32-bit lane the products of its four bytes. No byte is -128."""
+        """Add to each 32-bit lane the products of its four bytes. No input is -128."""
         if self.isa.dot in ("unsigned", "signed"):
             return self.intrinsic(self.isa.dot_intrinsic, self.ints, sums, weights, inputs)
         if self.isa.dot == "pairs":  # moving the weight's sign to the input keeps a pair within 16 bits

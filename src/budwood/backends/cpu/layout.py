@@ -59,6 +59,8 @@ def dense_panels(weights: np.ndarray, panel_width: int) -> np.ndarray:
 def quantized_panels(weights: Quantized, isa: Isa) -> np.ndarray:
     """[panel][group] of: codes as [word][output in the panel][4 bytes], then scales as [scale][output].
 
+    Zeros, if there are any, follow in the same way.
+
     A word's 4 bytes are 4 consecutive inputs. With 4-bit codes, their high halves are the next 4.
     """
     codes = np.ascontiguousarray(pad(weights.codes))  # [outputs, inputs]
@@ -77,4 +79,5 @@ def quantized_panels(weights: Quantized, isa: Isa) -> np.ndarray:
         panels = np.ascontiguousarray(dense_panels(matrix, isa.panel_width))
         return panels.reshape(panel_count, group_count, -1).view(np.uint8)
 
-    return np.concatenate([bytes_by_group(words), bytes_by_group(scales)], axis=2)
+    matrices = [words, scales] if weights.zeros is None else [words, scales, pad(weights.zeros)]
+    return np.concatenate([bytes_by_group(matrix) for matrix in matrices], axis=2)

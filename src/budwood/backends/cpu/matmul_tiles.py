@@ -6,7 +6,7 @@ sum has a register: `r` counts the rows of a pass, and `v` the vectors of a pane
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
 from typing import NamedTuple
@@ -34,6 +34,8 @@ from budwood.backends.cpu.constants import (
     RUN_NOTES_OFFSET,
     RUNS,
     SPLIT_NIBBLES,
+    SPLIT_NIBBLES_WITH_ZEROS,
+    ZERO_KINDS,
     value_bytes,
 )
 from budwood.backends.cpu.emitter import F32, FRACTION_BITS, I8, I32, Address, Emitter, Float, Int, Value, Variable
@@ -80,12 +82,18 @@ def _stored_kind(kind: int) -> int:
 
 def _code_bytes(e: Emitter, kind: int) -> int:
     """Of one group of a panel."""
-    return e.isa.panel_width * GROUP // (2 if kind in (NIBBLES, SPLIT_NIBBLES) else 1)
+    return e.isa.panel_width * GROUP // (1 if kind in (INT8, DECODED_NIBBLES) else 2)
 
 
 def _group_bytes(e: Emitter, kind: int) -> int:
-    """The same with its scales, which take two bytes for each output in every kind."""
-    return _code_bytes(e, kind) + e.isa.panel_width * HALF_BYTES
+    """The same with its scales and zeros."""
+    output_bytes = _pieces(kind) * (HALF_BYTES + 1) if kind in ZERO_KINDS else HALF_BYTES
+    return _code_bytes(e, kind) + e.isa.panel_width * output_bytes
+
+
+def _pieces(kind: int) -> int:
+    """Of a group, each with its own scale."""
+    return 2 if kind in (SPLIT_NIBBLES, SPLIT_NIBBLES_WITH_ZEROS) else 1
 
 
 def quantized_panel(
@@ -96,7 +104,7 @@ def quantized_panel(
     tile_rows = e.isa.tile_rows
     start = first_row - first_row % tile_rows  # so that no pass crosses from one packed block to the next
     passes = (end_row - start + (tile_rows - 1)) // tile_rows
-    kinds = [INT8, NIBBLES, SPLIT_NIBBLES]
+    kinds = [INT8, NIBBLES, SPLIT_NIBBLES, *ZERO_KINDS]
     if e.isa.sums_nibbles_in_shorts:  # there, decoding is a fifth of a pass
         kinds.append(DECODED_NIBBLES)
         decodes = (kind > NIBBLES - 1) & (kind < NIBBLES + 1) & (passes > DECODING_PASSES - 1)
@@ -137,8 +145,12 @@ def _level_table(e: Emitter, levels: Address) -> Value:
     )
 
 
+def _codes_in(e: Emitter, stored: Value, nibble: int) -> Value:
+    return (stored >> NIBBLE_BITS * nibble).view(e.bytes) & (LEVEL_COUNT - 1)
+
+
 def _look_up(e: Emitter, level_table: Value, stored: Value, nibble: int) -> Value:
-    return e.look_up(level_table, (stored >> NIBBLE_BITS * nibble).view(e.bytes) & (LEVEL_COUNT - 1))
+    return e.look_up(level_table, _codes_in(e, stored, nibble))
 
 
 def _decode_panel(e: Emitter, weights: Address, levels: Address, groups: Int, out: Address) -> None:
@@ -167,6 +179,7 @@ class _Group(NamedTuple):
     notes: Address
     run_notes: Address
     prefetched: Address
+    shifts: Sequence[Value] = ()  # with zeros: what each vector adds to its codes, in place of a look-up
 
 
 def _quantized_pass(
@@ -174,7 +187,7 @@ def _quantized_pass(
     row_in_block: Int, prefetch_from: Address, prefetch_group_bytes: Int,
 ) -> Sums:  # fmt: skip
     """Each group is summed in integers, and then scaled into the totals."""
-    pieces = 2 if kind == SPLIT_NIBBLES else 1  # of a group, each with its own scale
+    pieces = _pieces(kind)
     level_table = _level_table(e, levels)
     totals = _zeroed_sums(e, rows, e.isa.panel_vectors)
     with e.loop(0, groups) as index:
@@ -191,6 +204,8 @@ def _quantized_pass(
         )
         for piece in range(pieces):
             runs = range(piece * RUNS // pieces, (piece + 1) * RUNS // pieces)
+            if kind in ZERO_KINDS:
+                group = group._replace(shifts=_load_shifts(e, kind, group.codes + _code_bytes(e, kind), piece))
             sums = _sum_in_shorts(e, group, runs) if _sums_in_shorts(e, kind) else _sum_in_ints(e, group, runs)
             scales = _load_scales(e, kind, group.codes + _code_bytes(e, kind), piece)
             for (r, v), total in totals.items():
@@ -222,7 +237,12 @@ def _add_word(e: Emitter, group: _Group, sums: Sums, word: Int | int) -> None:
         is_decoded = group.kind in (INT8, DECODED_NIBBLES)
         word_row = group.codes + (word * fours + nibble if is_decoded else word) * word_row_bytes
         stored = [e.load(word_row + v * e.vector_bytes, e.ints) for v in range(e.isa.panel_vectors)]
-        values = [one.view(e.bytes) if is_decoded else _look_up(e, group.level_table, one, nibble) for one in stored]
+        if group.shifts:
+            values = [_codes_in(e, one, nibble) + shift for one, shift in zip(stored, group.shifts, strict=True)]
+        else:
+            values = [
+                one.view(e.bytes) if is_decoded else _look_up(e, group.level_table, one, nibble) for one in stored
+            ]
         for r in range(group.rows):
             four_inputs = e.load(inputs + (r * GROUP + DOT_BYTES * nibble), I32).spread(e.lanes).view(e.bytes)
             for v, value in enumerate(values):
@@ -264,11 +284,20 @@ def _load_scales(e: Emitter, kind: int, scales: Address, piece: int) -> list[Val
     """A vector for each of the panel's."""
     vectors = range(e.isa.panel_vectors)
     if kind != SPLIT_NIBBLES:
-        return [e.load_floats(scales + v * e.lanes * HALF_BYTES, FLOAT16) for v in vectors]
+        first = piece * e.isa.panel_width
+        return [e.load_floats(scales + (first + v * e.lanes) * HALF_BYTES, FLOAT16) for v in vectors]
     exponents = [
         e.load(scales + (piece * e.isa.panel_width + v * e.lanes), ir.VectorType(I8, e.lanes)) for v in vectors
     ]
     return [(exponent.cast("zext", I32) << FRACTION_BITS).view(e.floats) for exponent in exponents]
+
+
+def _load_shifts(e: Emitter, kind: int, scales: Address, piece: int) -> list[Value]:
+    """`Isa.nibble_offset` less each output's zero, in all four bytes of its lane."""
+    zeros = scales + (_pieces(kind) * HALF_BYTES + piece) * e.isa.panel_width
+    loaded = [e.load(zeros + v * e.lanes, ir.VectorType(I8, e.lanes)) for v in range(e.isa.panel_vectors)]
+    spread = [one.shuffle(byte // DOT_BYTES for byte in range(e.vector_bytes)) for one in loaded]
+    return [one.like(e.isa.nibble_offset) - one for one in spread]
 
 
 def dense_panel(

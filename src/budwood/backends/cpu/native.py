@@ -15,7 +15,7 @@ from numba.core import cgutils, types
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from budwood.backends.cpu import attention_tiles, constants, matmul_tiles, records, row_tiles, wait_tiles
+from budwood.backends.cpu import attention_tiles, constants, matmul_tiles, records, row_tiles, search_tiles, wait_tiles
 from budwood.backends.cpu.constants import INT64_BYTES
 from budwood.backends.cpu.emitter import F32, I8, I16, I32, I64, NATIVE_TYPES, Tile, tile_signature
 from budwood.backends.cpu.records import Address
@@ -24,7 +24,13 @@ Function = TypeVar("Function", bound=Callable[..., object])
 Layout = TypeVar("Layout", covariant=True)
 Intrinsic = Callable[..., Any]  # callable only in a kernel, where Numba checks the types
 
-TILES: tuple[Tile, ...] = (*matmul_tiles.TILES, *row_tiles.TILES, *attention_tiles.TILES, *wait_tiles.TILES)
+TILES: tuple[Tile, ...] = (
+    *matmul_tiles.TILES,
+    *row_tiles.TILES,
+    *attention_tiles.TILES,
+    *search_tiles.TILES,
+    *wait_tiles.TILES,
+)
 OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions and no allocation, so no run-time library
 _NUMBA_TYPES = {I64: types.int64, F32: types.float32, ir.VoidType(): types.void}
 

@@ -115,14 +115,32 @@ class Recorder(Operations):
             x.packer.set(packs_for_nibbles=True)
         return True
 
+    def _reordered(self, x: Buffer, order: np.ndarray) -> Buffer:
+        out = self._plan.buffer("reordered", x.rows, x.width)
+        arguments = Record(
+            records.ReorderArguments,
+            x=x.values,
+            x_row_bytes=x.row_bytes,
+            order=order,
+            out=out.values,
+            out_row_bytes=out.row_bytes,
+            width=x.width,
+        )
+        self._plan.add_row_step("reorder", arguments, x.rows)
+        return out
+
     def linear(self, x: Buffer, linear: Linear, activation: str | None = None) -> Buffer:
-        self._pack_for(x, linear)
-        out = self._multiply(x, linear, activation)
         parts = self._base[linear.name]
+        order = parts[0].matrix.input_order if parts[0].matrix else None
+        in_order = x if order is None else self._reordered(x, order)  # only for W: adapters read `x` as it is
+        self._pack_for(in_order, linear)
+        out = self._multiply(x, in_order.packed, linear, activation)
         out.is_coarse = all(part.matrix and part.matrix.format.levels and part.bias is None for part in parts)
         return out
 
-    def _multiply(self, x: Buffer, linear: Linear, activation: str | ClampedGate | None = None) -> Buffer:
+    def _multiply(
+        self, x: Buffer, packed: np.ndarray, linear: Linear, activation: str | ClampedGate | None = None
+    ) -> Buffer:
         plan = self._plan
         columns = part_columns(linear.outputs)
         if activation:
@@ -144,7 +162,7 @@ class Recorder(Operations):
             adapter_kind=plan.float_kind,
             x=x.values,
             x_row_bytes=x.row_bytes,
-            x_packed=x.packed,
+            x_packed=packed,
             inputs=linear.inputs,
             groups=x.groups,
             part_columns=columns,
@@ -204,7 +222,7 @@ class Recorder(Operations):
         plan.add_row_step("route", routing, rows)
         plan.steps.append(Step("sort_by_expert", routing, counter=rows.address_of("most_bands")))
         plan.add_row_step("copy_to_experts", routing, rows)
-        results = self.linear(self._multiply(copies, experts.up, experts.activation), experts.down)
+        results = self.linear(self._multiply(copies, copies.packed, experts.up, experts.activation), experts.down)
         routing.set(results=results.values)
         plan.add_row_step("sum_experts", routing, rows)
         return out

@@ -227,6 +227,15 @@ class PackArguments:
     groups: int
 
 
+class ReorderArguments:
+    x: Address  # [rows, width], like `out`
+    x_row_bytes: int
+    order: Address  # int64 [width]: the column of `x` that each of `out` takes
+    out: Address
+    out_row_bytes: int
+    width: int
+
+
 class SelectArguments:
     rows: Address  # RowFields of the scored rows
     x: Address  # [all rows, width]
@@ -360,6 +369,24 @@ class AttentionArguments:
     scale: float
     soft_cap: float  # 0 for none
     epsilon: float
+
+
+class SquaresArguments:
+    rows: Address  # RowFields
+    x: Address  # [rows, groups * GROUP]
+    x_row_bytes: int
+    groups: int
+    sums: Address  # [experts, groups * GROUP]
+    counts: Address  # [experts]
+    runs: int  # 1, for the step to count its items by
+
+
+class SearchArguments:
+    weights: Address  # [rows, groups * GROUP]
+    energies: Address  # [groups * GROUP]
+    groups: int
+    codes: Address  # uint8, like `weights`
+    scales: Address  # [rows, groups]
 
 
 # The plan

@@ -8,6 +8,7 @@ from budwood.backends.cpu.records import (
     GateArguments,
     NormArguments,
     PackArguments,
+    ReorderArguments,
     SelectArguments,
     Slot,
 )
@@ -17,6 +18,7 @@ norm_at = record_reader(NormArguments)
 add_at = record_reader(AddArguments)
 gate_at = record_reader(GateArguments)
 pack_at = record_reader(PackArguments)
+reorder_at = record_reader(ReorderArguments)
 select_at = record_reader(SelectArguments)
 
 
@@ -92,6 +94,16 @@ def pack(arguments: Address, scratch: Address, first: int, end: int, finished: A
     return 0
 
 
+def reorder(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
+    op = reorder_at(arguments)
+    for row in range(first, end):
+        x = floats(op.x + row * op.x_row_bytes)
+        out = floats(op.out + row * op.out_row_bytes)
+        for column in range(op.width):
+            out[column] = x[int64s(op.order)[column]]
+    return 0
+
+
 def select(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
     op = select_at(arguments)
     for row in range(first, end):
@@ -104,4 +116,4 @@ def select(arguments: Address, scratch: Address, first: int, end: int, finished:
     return 0
 
 
-KERNELS = (norm, add, apply_gate, pack, select)
+KERNELS = (norm, add, apply_gate, pack, reorder, select)
