@@ -4,12 +4,14 @@ import ipaddress
 import json
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import openai
 import psutil
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from support.commands import assert_refused, budwood, serving_process, wait_until
 
 KEY = {"Authorization": "Bearer key"}
@@ -35,6 +37,15 @@ def cluster(tiny, tmp_path_factory):
 def by_replica(cluster, metric):
     lines = cluster.call("/metrics", **KEY).text.splitlines()
     return [float(line.split()[-1]) for line in lines if line.startswith(f"budwood_{metric}{{")]
+
+
+def tokens_by_replica(cluster):
+    tokens = Counter()
+    for family in text_string_to_metric_families(cluster.call("/metrics", **KEY).text):
+        for sample in family.samples:
+            if sample.name == "budwood_generated_tokens_total":
+                tokens[sample.labels["replica"]] += sample.value
+    return tokens
 
 
 def replicas(cluster):
@@ -143,15 +154,18 @@ def test_killing_a_replica_under_load(cluster, model):
         return outcomes
 
     victim = replicas(cluster)[0]
+    before = tokens_by_replica(cluster)
     with ThreadPoolExecutor(12) as pool:
         clients = pool.map(client, range(12))
         try:
-            wait_until(lambda: min(by_replica(cluster, "running_sequences")) > 1)
+            # By a counter: a tiny model's sequences run too briefly to be seen on both replicas at once.
+            wait_until(lambda: len(tokens_by_replica(cluster) - before) == 2)
             victim.kill()
             wait_until(lambda: victim not in replicas(cluster) and len(replicas(cluster)) == 2, 120)
         finally:
             stop.set()
-        assert set.union(*clients) == {"right", "retry"}
+            outcomes = set.union(*clients)  # a client's own failure shows in any case
+    assert outcomes == {"right", "retry"}
     wait_until(lambda: len(by_replica(cluster, "kv_pages")) == 2, 120)
     assert {name: complete(cluster, name, **options).json["choices"][0]["text"] for name in names} == right
 

@@ -124,9 +124,8 @@ class Checkpoint:
     def wanted(self, module: str, quantize: str) -> Format | None:
         """None for floats. Routers stay so, since a small error there changes the choice of experts."""
         projection = self.architecture.modules.projections.get(module)
-        chosen = CHOICES.get(
-            quantize, INT8
-        )  # under a stored method, for matrices that the kernels cannot run as stored
+        # Under a stored method, int8 is for the matrices that the kernels cannot run as stored.
+        chosen = CHOICES.get(quantize, INT8)
         if chosen is None or projection is None or projection.role == "router":
             return None
         if module == HEAD or (chosen == INT4 and self.calibration and module in self.calibration.sensitive):
