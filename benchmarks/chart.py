@@ -12,19 +12,22 @@ SIZES = ("1.7B", "3B")
 WORKLOADS = ("chat", "prompt", "crowd", "fleet", "grounded", "long")
 
 
+def _best(engines, engine, workload):
+    rates = (best_rate(results, workload) for name, results in engines.items() if name.startswith(engine))
+    return max(filter(None, rates), default=None)
+
+
 def draw(target):
     plot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "budwood", "font.size": 9})
     figure, grid = plot.subplots(len(SIZES), len(WORKLOADS), figsize=(10, 3.2), sharey=True, layout="constrained")
     for size, row in zip(SIZES, grid, strict=True):
         engines = json.loads((RESULTS / f"{size}-nf4.json").read_text())
         for name, axes in zip(WORKLOADS, row, strict=True):
-            rates = [
-                max(best_rate(results, name) or 0 for key, results in engines.items() if key.startswith(engine))
-                for engine in COLOURS
-            ]
-            bars = axes.barh(list(COLOURS), rates, color=list(COLOURS.values()))
-            axes.bar_label(bars, fmt="%.0f" if max(rates) >= 10 else "%.1f", padding=2)
-            axes.set(title=f"{name}, {size}", xlim=(0, 1.3 * max(rates)), xticks=[], ylim=(2.6, -0.6))
+            rates = [_best(engines, engine, name) for engine in COLOURS]
+            widths = [rate or 0 for rate in rates]
+            bars = axes.barh(list(COLOURS), widths, color=list(COLOURS.values()))
+            axes.bar_label(bars, ["not run" if rate is None else f"{rate:.1f}" for rate in rates], padding=2)
+            axes.set(title=f"{name}, {size}", xlim=(0, 1.4 * max(widths) or 1), xticks=[], ylim=(2.6, -0.6))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel("Tokens a second at 4 bits, with rank-16 adapters, on 2 cores", fontsize=9)
     figure.savefig(target, metadata={"Date": None})
