@@ -138,8 +138,10 @@ def test_killing_a_replica_under_load(cluster, model):
     names, options, stop = ("base", "one", "two"), {"max_tokens": 400, "ignore_eos": True}, threading.Event()
     right = {name: model.generate("Once", adapter=name, max_new_tokens=400, ignore_eos=True).text for name in names}
 
+    outcomes = set()
+
     def client(number):
-        outcomes, name, streams = set(), names[number % 3], bool(number % 2)
+        name, streams = names[number % 3], bool(number % 2)
         while not stop.is_set():
             reply = complete(cluster, name, stream=streams, **options)
             lines = [line[6:] for line in reply.text.splitlines() if line.startswith("data: {")] or [reply.text]
@@ -151,22 +153,26 @@ def test_killing_a_replica_under_load(cluster, model):
             else:
                 assert "".join(event["choices"][0]["text"] for event in events) == right[name]
                 outcomes.add("right")
-        return outcomes
 
-    victim = replicas(cluster)[0]
+    def kill_and_await_another(victim):
+        victim.kill()
+        wait_until(lambda: victim not in replicas(cluster) and len(replicas(cluster)) == 2, 120)
+        wait_until(lambda: len(by_replica(cluster, "kv_pages")) == 2, 120)
+
+    first, second = replicas(cluster)
     before = tokens_by_replica(cluster)
     with ThreadPoolExecutor(12) as pool:
         clients = pool.map(client, range(12))
         try:
             # By a counter: a tiny model's sequences run too briefly to be seen on both replicas at once.
             wait_until(lambda: len(tokens_by_replica(cluster) - before) == 2)
-            victim.kill()
-            wait_until(lambda: victim not in replicas(cluster) and len(replicas(cluster)) == 2, 120)
+            kill_and_await_another(first)
+            if "retry" not in outcomes:  # it was idle just then. By now the other holds both adapters.
+                kill_and_await_another(second)
         finally:
             stop.set()
-            outcomes = set.union(*clients)  # a client's own failure shows in any case
+            list(clients)  # a client's own failure shows in any case
     assert outcomes == {"right", "retry"}
-    wait_until(lambda: len(by_replica(cluster, "kv_pages")) == 2, 120)
     assert {name: complete(cluster, name, **options).json["choices"][0]["text"] for name in names} == right
 
 
