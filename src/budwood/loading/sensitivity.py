@@ -21,6 +21,7 @@ from budwood.checkpoints.quantize import INT4, INT8
 from budwood.decoder.calibrated import MOST_BITS
 from budwood.decoder.weights import progress_options
 from budwood.engine.paged_runner import PagedRunner
+from budwood.engine.sampling import log_softmax
 
 TRIALS = 36  # forward passes
 TEXT_TOKENS = 32  # from the start of each of a few texts
@@ -144,5 +145,4 @@ class _Trial:
         scores = np.concatenate([logits.scores for logits in results if not isinstance(logits, Exception)])
         for own in caches:
             own.free()
-        scores -= scores.max(axis=1, keepdims=True)
-        return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
+        return np.stack([log_softmax(row) for row in scores])
