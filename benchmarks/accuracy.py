@@ -15,7 +15,7 @@ import numpy as np
 import budwood
 from benchmarks import peer_setup
 from benchmarks.workloads import MANUAL
-from budwood.checkup.examples import divergence
+from budwood.engine.divergence import divergence
 
 WINDOW = 1024
 TEXT = " ".join(MANUAL[20_000:22_400])

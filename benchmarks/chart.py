@@ -1,9 +1,10 @@
-"""Draws the README's chart from the comparison's saved figures."""
+"""Draws the charts, from the figures that `compare` and `frontier` saved."""
 
 import json
 
 import matplotlib.pyplot as plot
 
+from benchmarks import frontier
 from benchmarks.compare import RESULTS
 from benchmarks.workloads import best_rate
 
@@ -17,8 +18,7 @@ def _best(engines, engine, workload):
     return max(filter(None, rates), default=None)
 
 
-def draw(target):
-    plot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "budwood", "font.size": 9})
+def draw_speed():
     figure, grid = plot.subplots(len(SIZES), len(WORKLOADS), figsize=(10, 3.2), sharey=True, layout="constrained")
     for size, row in zip(SIZES, grid, strict=True):
         engines = json.loads((RESULTS / f"{size}-nf4.json").read_text())
@@ -30,9 +30,23 @@ def draw(target):
             axes.set(title=f"{name}, {size}", xlim=(0, 1.4 * max(widths) or 1), xticks=[], ylim=(2.6, -0.6))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel("Tokens a second at 4 bits, with rank-16 adapters, on 2 cores", fontsize=9)
-    figure.savefig(target, metadata={"Date": None})
+    return figure
+
+
+def draw_frontier():
+    figure, axes = plot.subplots(figsize=(6, 3.4), layout="constrained")
+    for name, figures in json.loads(frontier.RESULTS.read_text()).items():
+        place = figures["rate"], figures["kl"]
+        axes.plot(*place, "o", color=COLOURS[name.split()[0]], markeredgecolor="#444", markersize=8)
+        axes.annotate(name, place, xytext=(8, -3), textcoords="offset points")
+    axes.set(xlabel="Tokens a second on chat", ylabel="KL from the unquantised model")
+    axes.set(xlim=(0, 1.25 * axes.get_xlim()[1]), ylim=(0, 1.05 * axes.get_ylim()[1]))
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
 
 
 if __name__ == "__main__":
-    draw(RESULTS / "speed.svg")
-    print(RESULTS / "speed.svg")
+    plot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "budwood", "font.size": 9})
+    for file, draw in (("speed.svg", draw_speed), ("frontier.svg", draw_frontier)):
+        draw().savefig(RESULTS / file, metadata={"Date": None})
+        print(RESULTS / file)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from budwood.settings import Settings
 SMALL, LARGE = fixtures.MODELS["360M"], fixtures.MODELS["1.7B"]
 RUNS = count(100)
 DECODING = Workload(16, 1, 6, 32)
+AGENT_TOKENS = 16
 TEXT = "[a-zA-Z ,.]{900}"
 CONTROLS = {
     "repetition_penalty": {"repetition_penalty": 1.2},
@@ -129,6 +131,8 @@ def starting():
     with tempfile.TemporaryDirectory() as folder:
         first, *later = (_timed(*run, BUDWOOD_CACHE=folder) for _ in range(4))
         say("`run` to one token and exit: very first, later", f"{first:.1f} s, {min(later):.2f} s")
+        drafted = [*run, "--draft", fixtures.MODELS["135M"]]
+        say("`run` with a draft, later", f"{min(_timed(*drafted, BUDWOOD_CACHE=folder) for _ in range(3)):.2f} s")
         say("`--help`", f"{min(_timed('--help') for _ in range(5)):.2f} s")
         for number in range(1000):
             (Path(folder) / "many" / f"a{number}").mkdir(parents=True)
@@ -161,6 +165,53 @@ def interfaces():
             "batch", SMALL, source, f"{folder}/out", *options, "--raw", "--max-new-tokens", 64, "--ignore-eos"
         )
     say("`batch` of 64 `crowd` rows, its start included", f"{64 * 64 / seconds:.0f} tokens/s")
+
+
+def _agents_bodies(turns, tool_count):
+    """The same conversation and tools, for each route."""
+    words = [" ".join(MANUAL[20 * turn : 20 * turn + 20]) for turn in range(turns)]
+    messages = [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(words)]
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    functions = [{"name": f"tool_{number}", "parameters": schema} for number in range(tool_count)]
+    return {
+        "/v1/chat/completions": {
+            "messages": messages,
+            "tools": [{"type": "function", "function": one} for one in functions],
+            "max_tokens": AGENT_TOKENS,
+        },
+        "/v1/responses": {
+            "input": messages,
+            "tools": [{"type": "function", **one} for one in functions],
+            "max_output_tokens": AGENT_TOKENS,
+        },
+        "/v1/messages": {
+            "model": "tgi",
+            "messages": messages,
+            "tools": [{"name": one["name"], "input_schema": schema} for one in functions],
+            "max_tokens": AGENT_TOKENS,
+        },
+    }
+
+
+def agents():
+    """A turn whose prompt is cached, so that the protocols' own work shows."""
+    base = fixtures.MODELS["135M"]
+    with budwood.load(base, speculate=False) as model, servers.budwood(base, "--no-speculate") as server:
+
+        def post(path, body):
+            reply = servers.request(server.port, path, body | {"temperature": 0})
+            assert reply.status == 200, reply.read()
+            reply.read()
+
+        for turns, tool_count in ((1, 1), (61, 30)):
+            bodies = _agents_bodies(turns, tool_count)
+            chat = bodies["/v1/chat/completions"]
+            ways = [partial(model.generate, chat["messages"], tools=chat["tools"], max_new_tokens=AGENT_TOKENS)]
+            ways += [partial(post, path, body) for path, body in bodies.items()]
+            for way in ways:
+                way()
+            spent = ", ".join(f"{milliseconds(way):.0f}" for way in ways)
+            say(f"{turns} messages and {tool_count} tools: Python, {', '.join(bodies)}", f"{spent} ms")
 
 
 def controls():
@@ -282,7 +333,7 @@ def speculation():
 PARTS = {
     part.__name__: part
     for part in (
-        machine, starting, interfaces, controls, choosing, adapters, lengths, threads, speculation, draft,
+        machine, starting, interfaces, agents, controls, choosing, adapters, lengths, threads, speculation, draft,
         eight_billion,
     )
 }  # fmt: skip

@@ -12,7 +12,7 @@ import budwood
 from benchmarks import fixtures
 from benchmarks.accuracy import TEXT
 from benchmarks.features import decoding_rate
-from budwood.checkup.examples import divergence
+from budwood.engine.divergence import divergence
 
 KINDS = ("nf4", "int4")
 TEXT_TOKENS = 512

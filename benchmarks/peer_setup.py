@@ -6,9 +6,12 @@ import tarfile
 from pathlib import Path
 
 from benchmarks.fixtures import MODELS, STANDARD_SIZES, WORK, adapters
+from benchmarks.workloads import MANUAL
 from budwood.checkpoints.locate import locate
 
 LLAMA_CPP = WORK / "llama.cpp"
+WITH_IMPORTANCE = ("Q4_K_M", "IQ4_XS")
+IMPORTANCE_TEXT = " ".join(MANUAL[:3600])  # about 5,000 tokens, of the same manual as the KL's text but apart from it
 AVX2_ONLY = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
 
@@ -46,7 +49,7 @@ def llama_cpp(avx2=False):
     build = LLAMA_CPP / ("avx2" if avx2 else "native")
     flags = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
     configure = ["cmake", "-S", llama_cpp_source(), "-B", build, *flags, *(AVX2_ONLY if avx2 else ["-DGGML_NATIVE=ON"])]
-    targets = ["llama-server", "llama-quantize", "llama-perplexity"]
+    targets = ["llama-server", "llama-quantize", "llama-perplexity", "llama-imatrix"]
     return _once(build, configure, ["cmake", "--build", build, "-j", "2", "--target", *targets]) / "bin"
 
 
@@ -58,7 +61,16 @@ def gguf(base, kind):
     convert = [python, llama_cpp_source() / "convert_hf_to_gguf.py", locate(base).folder, "--outtype", "f16"]
     _once(whole, [*convert, "--outfile", whole])
     quantised = whole.with_suffix(f".{kind}.gguf")
-    return whole if kind == "F16" else _once(quantised, [llama_cpp() / "llama-quantize", whole, quantised, kind])
+    if kind == "F16":
+        return whole
+    importance = ["--imatrix", _importance_matrix(whole)] if kind in WITH_IMPORTANCE else []
+    return _once(quantised, [llama_cpp() / "llama-quantize", *importance, whole, quantised, kind])
+
+
+def _importance_matrix(whole):
+    text, matrix = whole.with_suffix(".imatrix.txt"), whole.with_suffix(".imatrix.gguf")
+    text.write_text(IMPORTANCE_TEXT)
+    return _once(matrix, [llama_cpp() / "llama-imatrix", "-m", whole, "-f", text, "-c", 512, "--no-ppl", "-o", matrix])
 
 
 def gguf_adapters(base):

@@ -15,7 +15,10 @@ OUTPUT_GAIN = 0.05
 MXFP4_BLOCK = 32  # weights that share a scale, two to a byte
 MXFP4_DEVIATION = 2.93  # of its 16 levels
 MXFP4_EXPONENT_BIAS = 127
-STORED_TYPES = {np.dtype(bfloat16): "BF16", np.dtype(np.uint8): "U8"}
+STORED_TYPES = {np.dtype(bfloat16): "BF16", np.dtype(np.uint8): "U8", np.dtype(np.int32): "I32"}
+INTEGER_GROUP = 128  # of AWQ and GPTQ
+INTEGER_DEVIATION = 6.5  # of a random code less a random zero
+WORD_CODES = 8
 
 
 class Tensor(NamedTuple):
@@ -63,13 +66,16 @@ def _save_byte_tokenizer(folder):
 def _tensors(folder, config):
     model = without_weights(folder)
     tied = model.config.tie_word_embeddings
+    method = config.get("quantization_config", {}).get("quant_method")
     for name, parameter in model.state_dict().items():
         shape = tuple(parameter.shape)
         if tied and name == "lm_head.weight":
             continue
         if "text_config" in config:
             name = name.replace("model.", "model.language_model.", 1)
-        if "quantization_config" in config and name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        if method in ("awq", "gptq") and name.endswith("_proj.weight"):
+            yield from _integers(name, method, *shape)
+        elif method == "mxfp4" and name.endswith(("experts.gate_up_proj", "experts.down_proj")):
             yield from _mxfp4(name, *shape)
         else:
             yield name, Tensor(shape, _pattern(name, shape, tied))
@@ -98,6 +104,19 @@ def _mxfp4(name, experts, inputs, outputs):
     exponent = round(math.log2(_deviation(name, inputs) / MXFP4_DEVIATION))
     yield f"{name}_blocks", Tensor((*blocks, MXFP4_BLOCK // 2), _random_bytes())
     yield f"{name}_scales", Tensor(blocks, _constant(MXFP4_EXPONENT_BIAS + exponent, np.uint8))
+
+
+def _integers(name, method, outputs, inputs):
+    module = name.removesuffix(".weight")
+    words = _random_bytes()[: NOISE_VALUES // 4 * 4].view(np.int32)
+    groups = inputs // INTEGER_GROUP
+    shape = (inputs, outputs // WORD_CODES) if method == "awq" else (inputs // WORD_CODES, outputs)
+    yield f"{module}.qweight", Tensor(shape, words)
+    yield f"{module}.qzeros", Tensor((groups, outputs // WORD_CODES), words)
+    yield (
+        f"{module}.scales",
+        Tensor((groups, outputs), _constant(_deviation(name, inputs) / INTEGER_DEVIATION, bfloat16)),
+    )
 
 
 @cache

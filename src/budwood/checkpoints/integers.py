@@ -179,9 +179,9 @@ class _GptqMatrix(IntegerMatrix):
         return _unpacked(words, self._bits)[:, : self.outputs].T
 
     def _read(self, start: int, end: int) -> _Rows:
-        outputs = slice(None), slice(start, end)
-        codes = _unpacked(self._tensors.read(self._name("qweight"), *outputs).T, self._bits)[:, : self.inputs]
-        return _Rows(codes, self._zeros()[start:end], self._tensors.floats(self._name("scales"), *outputs).T)
+        outputs = slice(start, end)
+        codes = _unpacked(self._tensors.kept(self._name("qweight"))[:, outputs].T, self._bits)[:, : self.inputs]
+        return _Rows(codes, self._zeros()[outputs], self._tensors.floats(self._name("scales"), slice(None), outputs).T)
 
 
 class _AwqMatrix(IntegerMatrix):
@@ -198,17 +198,18 @@ class _AwqMatrix(IntegerMatrix):
         return UINT4.bits, groups
 
     def _zeros(self) -> np.ndarray:
-        return self._outputs_of("qzeros", 0, self.outputs)
+        return self._outputs_of(self._tensors.read(self._name("qzeros")), 0, self.outputs)
 
-    def _outputs_of(self, role: str, start: int, end: int) -> np.ndarray:
+    def _outputs_of(self, whole: np.ndarray, start: int, end: int) -> np.ndarray:
         first_word, skipped = divmod(start, len(AWQ_PLACES))
-        words = self._tensors.read(self._name(role), slice(None), slice(first_word, _words(end, self._bits)))
+        words = whole[:, first_word : _words(end, self._bits)]
         codes = _unpacked(words, self._bits).reshape(len(words), -1, len(AWQ_PLACES))[:, :, AWQ_PLACES]
         return codes.reshape(len(words), -1)[:, skipped : skipped + end - start].T
 
     def _read(self, start: int, end: int) -> _Rows:
         scales = self._tensors.floats(self._name("scales"), slice(None), slice(start, end)).T
-        return _Rows(self._outputs_of("qweight", start, end), self._zeros()[start:end], scales)
+        codes = self._outputs_of(self._tensors.kept(self._name("qweight")), start, end)
+        return _Rows(codes, self._outputs_of(self._tensors.read(self._name("qzeros")), start, end), scales)
 
 
 class _CompressedMatrix(IntegerMatrix):

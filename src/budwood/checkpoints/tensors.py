@@ -13,6 +13,7 @@ from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError
 
 FLOATS = ("float32", "float16", "bfloat16")
+RECENT_TENSORS = 2  # that are kept, since threads may be in two at once
 
 
 class Tensors:
@@ -24,6 +25,7 @@ class Tensors:
         self.files = [OpenFile(path) for path in weight_files(source)]
         self._stored: dict[str, Stored] = {}
         self.stored_names: dict[str, str] = {}
+        self._recent: dict[str, np.ndarray] = {}
         for file in self.files:
             for stored_name, stored in open_tensors(file).items():
                 name = rename(stored_name)
@@ -59,6 +61,17 @@ class Tensors:
 
     def read(self, name: str, *slices: slice) -> np.ndarray:
         return self.stored(name).read(slices)
+
+    def kept(self, name: str) -> np.ndarray:
+        """A whole tensor, for going through its columns, which would each time take a read for every row."""
+        whole = self._recent.get(name)
+        if whole is None:
+            whole = self.read(name)
+            self._recent = dict([*self._recent.items(), (name, whole)][-RECENT_TENSORS:])
+        return whole
+
+    def forget(self) -> None:
+        self._recent = {}
 
     def floats(self, name: str, *slices: slice) -> np.ndarray:
         """As stored, which must be finite numbers of 16 or 32 bits."""

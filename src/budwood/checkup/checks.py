@@ -8,10 +8,11 @@ from statistics import mean
 
 from budwood.api import Finetune, Input, Model, Result
 from budwood.checkpoints.tensors import Tensors
-from budwood.checkup.examples import EncodedExample, Examples, divergence, score_examples
+from budwood.checkup.examples import EncodedExample, Examples, score_examples
 from budwood.checkup.quantisations import AS_GOOD, Opener, compare_quantisations
 from budwood.checkup.report import Effect, Losses, Memory, Report, ShownPrompt, Stopping, Token
 from budwood.data.reader import Reader
+from budwood.engine.divergence import divergence
 from budwood.errors import RequestError
 from budwood.evaluation.candidates import base_prompted_like
 from budwood.recipes.recipe import PromptRules, Recipe, built_in_names, find_recipe, read_recipe

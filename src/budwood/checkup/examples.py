@@ -15,7 +15,6 @@ from budwood.evaluation.references import encode_reference
 
 MAX_EXAMPLES = 32
 KEPT_ROWS = 512  # of log-probabilities, to compare two models by
-LOWEST_LOGPROB = -80  # far lower ones underflow as float32 probabilities
 
 
 class EncodedExample(NamedTuple):
@@ -98,10 +97,3 @@ def score_examples(model: Model, finetune: Finetune, examples: Sequence[EncodedE
     if not losses:
         raise RequestError("The examples have no answers to score.")
     return ExampleScores(float(np.mean(losses)), np.array(kept), float(np.mean(end_probabilities)), choices)
-
-
-def divergence(reference: np.ndarray, other: np.ndarray) -> float:
-    """Mean KL between rows of log-probabilities, over the tokens that both have."""
-    size = min(reference.shape[1], other.shape[1])
-    pairs = ((log_softmax(p[:size]), log_softmax(q[:size])) for p, q in zip(reference, other, strict=False))
-    return max(0.0, float(np.mean([(np.exp(p.clip(LOWEST_LOGPROB)) * (p - q)).sum() for p, q in pairs])))

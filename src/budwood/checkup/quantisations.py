@@ -14,10 +14,10 @@ from budwood.checkup.examples import (
     Examples,
     ExampleScores,
     answer_logits,
-    divergence,
     score_examples,
 )
 from budwood.checkup.report import Quantisation, Report
+from budwood.engine.divergence import divergence
 from budwood.errors import LoadError
 from budwood.prefixes import shared_length
 

@@ -116,9 +116,9 @@ class Checkpoint:
     def calibrate(self, calibration: Calibration) -> None:
         """int4 needs this first."""
         self.calibration = calibration
-        for module in filter(self.takes_calibration, calibration.energies):
+        for module in filter(self.takes_calibration, calibration.moments):
             self.matrices[module] = CalibratedMatrix(
-                self.matrices[module], calibration.energies[module], calibration.search
+                self.matrices[module], calibration.moments[module], calibration.search
             )
 
     def wanted(self, module: str, quantize: str) -> Format | None:

@@ -64,6 +64,7 @@ class Weights:
             for rows in row_slices(part.row_count, self._modules.projections[module].inputs)
         ]
         yield from _in_threads(work, f"Preparing {self.checkpoint.name} as {self.quantize}")
+        self.checkpoint.tensors.forget()
         for name in self.checkpoint.vector_shapes:
             yield name, self.checkpoint.tensors.floats(name).astype(np.float32).reshape(-1)
 
@@ -92,6 +93,7 @@ class Weights:
         wanted = None if exact else self.checkpoint.wanted(module, self.quantize)
         for rows in row_slices(matrix.outputs, matrix.inputs):
             yield rows, matrix.dense(rows.start, rows.stop, wanted)
+        self.checkpoint.tensors.forget()
 
     def vector(self, tensor: str) -> np.ndarray:
         return self._prepared[tensor].view(np.float32).reshape(self.checkpoint.vector_shapes[tensor])

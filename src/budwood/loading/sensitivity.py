@@ -20,8 +20,8 @@ from budwood.backends.interface import Chunk, PartPatch, Patch
 from budwood.checkpoints.quantize import INT4, INT8
 from budwood.decoder.calibrated import MOST_BITS
 from budwood.decoder.weights import progress_options
+from budwood.engine.divergence import divergence
 from budwood.engine.paged_runner import PagedRunner
-from budwood.engine.sampling import log_softmax
 
 TRIALS = 36  # forward passes
 TEXT_TOKENS = 32  # from the start of each of a few texts
@@ -49,9 +49,9 @@ class _Set(NamedTuple):
         return sum(candidate.weights for candidate in self.candidates)
 
 
-def find_sensitive(runner: PagedRunner, texts: list[list[int]], energies: Mapping[str, np.ndarray]) -> set[str]:
+def find_sensitive(runner: PagedRunner, texts: list[list[int]], moments: Mapping[str, np.ndarray]) -> set[str]:
     """The modules that are best kept in int8, as many as `MOST_BITS` allows."""
-    trial = _Trial(runner, texts, energies)
+    trial = _Trial(runner, texts, moments)
     kinds = _kinds(runner)
     with tqdm(total=TRIALS, desc="Finding the most sensitive matrices", **progress_options()) as progress:
 
@@ -95,14 +95,14 @@ def _kinds(runner: PagedRunner) -> list[list[_Candidate]]:
 
 
 class _Trial:
-    def __init__(self, runner: PagedRunner, texts: list[list[int]], energies: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, runner: PagedRunner, texts: list[list[int]], moments: Mapping[str, np.ndarray]) -> None:
         self._runner = runner
         self._checkpoint = runner.decoder.weights.checkpoint
-        self._energies = energies
+        self._moments = moments
         self._texts = [texts[0][:TEXT_TOKENS], texts[2][:TEXT_TOKENS], texts[-1][: 2 * TEXT_TOKENS]]
         self._random = np.random.default_rng(0)
         self._errors: dict[str, np.ndarray] = {}
-        self._expected = self._logprobs({})
+        self._expected = self._logits({})
 
     def loss(self, candidates: Sequence[_Candidate], loudness: float) -> float:
         patch: Patch = {}
@@ -112,8 +112,7 @@ class _Trial:
                 self._noise(modules, part.row_count, loudness) if part.modules == modules else PartPatch()
                 for part in parts
             ]
-        divergence = (np.exp(self._expected) * (self._expected - self._logprobs(patch))).sum(axis=1).mean()
-        return float(divergence) / loudness**2
+        return divergence(self._expected, self._logits(patch)) / loudness**2
 
     def _noise(self, modules: tuple[str, ...], outputs: int, loudness: float) -> PartPatch:
         """Each entry of up @ down has the variance of its column's errors, times loudness**2."""
@@ -129,11 +128,11 @@ class _Trial:
         if module not in self._errors:
             matrix = self._checkpoint.matrices[module]
             rows = matrix.floats(0, min(SAMPLED_ROWS, matrix.outputs)).astype(np.float32)
-            rounded = search_int4(rows, self._energies[module]).dense()[:, : matrix.inputs]
+            rounded = search_int4(rows, self._moments[module]).dense()[:, : matrix.inputs]
             self._errors[module] = np.sqrt(((rounded - rows) ** 2).mean(axis=0))
         return self._errors[module]
 
-    def _logprobs(self, patch: Patch) -> np.ndarray:
+    def _logits(self, patch: Patch) -> np.ndarray:
         decoder = self._runner.decoder
         adapter = replace(decoder.base, patched=decoder.program.prepare(patch))
         caches = [self._runner.open(adapter, tenant=repr(self._random.random())) for _ in self._texts]
@@ -145,4 +144,4 @@ class _Trial:
         scores = np.concatenate([logits.scores for logits in results if not isinstance(logits, Exception)])
         for own in caches:
             own.free()
-        return np.stack([log_softmax(row) for row in scores])
+        return scores
