@@ -3,10 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from budwood.errors import BudwoodError, EngineError, LoadError, RequestError, UnknownAdapterError, UnsafeError
+from budwood.errors import (
+    BudwoodError,
+    BusyError,
+    EngineError,
+    LoadError,
+    RequestError,
+    UnknownAdapterError,
+    UnsafeError,
+)
 
 if TYPE_CHECKING:
-    from budwood.api import Completion, Model, Piece, Result, Stream, Verdict
+    from budwood.api import Classification, Completion, Model, Piece, Result, Stream, Verdict
     from budwood.endpoints.handler import EndpointHandler
     from budwood.evaluation.evaluate import evaluate
     from budwood.evaluation.results import Evaluation
@@ -14,8 +22,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "BudwoodError", "Completion", "EndpointHandler", "EngineError", "Evaluation", "LoadError", "Model", "Piece",
-    "RequestError", "Result", "Stream", "UnknownAdapterError", "UnsafeError", "Verdict", "evaluate", "load",
+    "BudwoodError", "BusyError", "Classification", "Completion", "EndpointHandler", "EngineError", "Evaluation",
+    "LoadError", "Model", "Piece", "RequestError", "Result", "Stream", "UnknownAdapterError", "UnsafeError", "Verdict",
+    "evaluate", "load",
 ]  # fmt: skip
 _OUTSIDE_THE_FACADE = {
     "load": "budwood.loading.load",

@@ -19,6 +19,10 @@ class LoadError(BudwoodError):
     """A model, adapter or recipe cannot be found, read or run as it was made."""
 
 
+class OtherBaseError(LoadError):
+    """An adapter does not belong on this base."""
+
+
 class UnsupportedError(LoadError):
     """Our own decoder lacks what the message names. transformers may have it."""
 
@@ -37,6 +41,10 @@ class ContextError(RequestError):
 
 class UnknownAdapterError(RequestError):
     """A request names an adapter that the model does not have."""
+
+
+class BusyError(RequestError):
+    """There is no room for the request until others have ended."""
 
 
 class UnsafeError(RequestError):

@@ -1,7 +1,7 @@
 """Loading options, declared once for Python, the command line, the environment and a cluster's config file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -69,7 +69,11 @@ class LoadOptions:
         "2GB", Option(TEXT, "The most memory for those. By default 2GB.", "SIZE", is_for_more_adapters=True)
     )
 
+    adapters: Mapping[str, Name] = field(default_factory=dict)  # by name. The command line gives them one by one.
+
     def __post_init__(self) -> None:
+        if not isinstance(self.adapters, Mapping):
+            raise LoadError("adapters takes a name for each, with its folder or Hub id.")
         if self.threads is not None and not (isinstance(self.threads, int) and 1 <= self.threads <= MAX_THREADS):
             raise LoadError(f"threads must be from 1 to {MAX_THREADS}.")
         if self.adapter_dir is not None and not os.path.isdir(self.adapter_dir):
@@ -80,7 +84,7 @@ class LoadOptions:
             raise LoadError("same_base takes a model's name, or a list of them.")
 
 
-OPTIONS: dict[str, Option] = {declared.name: declared.metadata["option"] for declared in fields(LoadOptions)}
+OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(LoadOptions) if one.metadata}
 
 
 def as_list(one_or_several: object) -> list[object]:

@@ -219,6 +219,12 @@ def read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: read_value(name, value, RULES[name]) for name, value in given.items() if value is not None}
 
 
+def with_bans(settings: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, with the others' bans too."""
+    bans = {name: tuple(dict.fromkeys((*settings.get(name, ()), *others[name]))) for name in BANS if name in others}
+    return {**settings, **bans}
+
+
 def combine(
     checkpoint: Mapping[str, Any], recipe: Mapping[str, Any], request: Mapping[str, Any], limits: Mapping[str, Any]
 ) -> Settings:

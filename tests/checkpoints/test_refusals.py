@@ -44,7 +44,7 @@ def adapter(tiny, tmp_path):
         ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING.*train a LoRA"),
         ({"peft_type": "IA3"}, "IA3.*merge_and_unload"),
         ({"lora_parameters": {"rank": 8}}, "MLX"),
-        ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ({"task_type": "TOKEN_CLS"}, "TOKEN_CLS"),
         ({"r": 5}, "does not fit"),
         ({"r": "4"}, "bad r"),
         ({"rank_pattern": {"(": 2}}, "bad rank_pattern"),

@@ -13,6 +13,7 @@ from support.real import PROSE
 from support.tiny import EOS, SHAPE, make_tokenizer
 
 import budwood
+from budwood.loading.served_base import ServedBase
 from budwood.safety.gate import Question
 from budwood.safety.selection import Safety
 
@@ -21,7 +22,7 @@ NLI = "facebook/bart-large-mnli"
 
 
 def checker(name):
-    guards = Safety([name], (), budwood.load).guards((), download=True)
+    guards = Safety([name], (), budwood.load, ServedBase({}, None)).guards((), download=True)
     return lambda text, prompt=None: guards[0].answer(guards[0].ask(Question(text, prompt)))
 
 

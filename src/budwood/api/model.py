@@ -3,16 +3,19 @@
 import asyncio
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace as replaced
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from budwood.api.pooled_request import PooledRequestMaker
 from budwood.api.request import Request, RequestMaker
-from budwood.api.results import Piece, Result, Statistics
+from budwood.api.results import Classification, Piece, Result, Statistics
 from budwood.api.stream import Stream
+from budwood.checkpoints.kinds import Kind
 from budwood.checkpoints.locate import locate
 from budwood.engine.loop import Engine
 from budwood.engine.sequences import MAX_RUNNING
@@ -20,22 +23,26 @@ from budwood.engine.statistics import SpeculationStatistics
 from budwood.errors import EngineError, RequestError
 from budwood.finetunes.adapters import Adapters
 from budwood.finetunes.base import Base
+from budwood.finetunes.embedder import Embedder
 from budwood.finetunes.finetune import Finetune
 from budwood.options import Name
+from budwood.recipes.inputs import is_list_of_inputs
 from budwood.recipes.recipe import find_recipe, read_recipe
 
 Input = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 AdapterNames = str | list[str | None] | tuple[str | None, ...] | None  # one for all inputs, or one for each
 IN_FLIGHT = 2 * MAX_RUNNING  # of a long list of inputs
 
+Outcome = TypeVar("Outcome")
+
 
 class Model:
     """Made by `budwood.load`. Safe to call from many threads; all their requests share batches."""
 
-    def __init__(self, base: Base, adapters: Adapters, speculate: bool) -> None:
+    def __init__(self, base: Base, adapters: Adapters, engine: Engine) -> None:
         self.base = base
         self.adapters = adapters
-        self.engine = Engine(base.runner, speculate, base.draft)
+        self.engine = engine
         self.name = adapters.main.name
         self.quantize = base.quantize
         self.context = base.runner.context
@@ -89,9 +96,19 @@ class Model:
         self, adapter: Finetune | str | None, options: Mapping[str, Any], tenant: str = ""
     ) -> RequestMaker:
         """Requests of different tenants share no cache, so that one learns nothing of another's text."""
+        return RequestMaker(self._finetune(adapter), self.context, options, tenant)
+
+    def pooled_request_maker(
+        self, kind: Kind, adapter: Finetune | str | None, options: Mapping[str, Any], tenant: str = ""
+    ) -> PooledRequestMaker:
+        """The same, to classify or to embed."""
+        finetune = self._finetune(adapter)
+        finetune.require(kind)
+        return PooledRequestMaker(finetune, self.context, options, tenant)
+
+    def _finetune(self, adapter: Finetune | str | None) -> Finetune:
         self.engine.check_process()
-        finetune = adapter if isinstance(adapter, Finetune) else self.adapters.get(adapter)
-        return RequestMaker(finetune, self.context, options, tenant)
+        return adapter if isinstance(adapter, Finetune) else self.adapters.get(adapter)
 
     def prepare(self, prompt: Input, /, *, adapter: Finetune | str | None = None, **options: Any) -> Request:
         """Check a request and build its prompt, without running it."""
@@ -108,36 +125,59 @@ class Model:
 
     def generate_many(self, inputs: Iterable[Input], *, adapter: AdapterNames = None, **options: Any) -> list[Result]:
         """In order. All inputs are checked before any runs."""
-        results: list[Result] = []
+        return list(self.run_all(self._prepare_many(Kind.WRITER, inputs, adapter, options), Stream.result))
+
+    def classify(self, given: Input, /, *, adapter: Finetune | str | None = None, **options: Any) -> Classification:
+        return self.submit(self.pooled_request_maker(Kind.CLASSIFIER, adapter, options).make(given)).classification()
+
+    def classify_many(
+        self, inputs: Iterable[Input], *, adapter: AdapterNames = None, **options: Any
+    ) -> list[Classification]:
+        return list(self.run_all(self._prepare_many(Kind.CLASSIFIER, inputs, adapter, options), Stream.classification))
+
+    def embed(self, inputs: Input | Iterable[Input], *, adapter: str | None = None, **options: Any) -> np.ndarray:
+        """float32 [inputs, dimensions], or [dimensions] for one input."""
+        finetune = self._finetune(adapter)
+        maker = self.pooled_request_maker(Kind.EMBEDDER, finetune, options)
+        listed = inputs if isinstance(inputs, str | Mapping) or not isinstance(inputs, Iterable) else list(inputs)
+        if listed != [] and not is_list_of_inputs(listed):
+            return self.submit(maker.make(listed)).embedding()
+        vectors = list(self.run_all([maker.make(given) for given in listed], Stream.embedding))
+        assert isinstance(finetune.readout, Embedder)
+        return np.stack(vectors) if vectors else np.zeros((0, finetune.readout.dimensions), np.float32)
+
+    def run_all(self, requests: Iterable[Request], read: Callable[[Stream], Outcome]) -> Iterator[Outcome]:
+        """Many at once, and in order. `read` waits for a stream."""
         streams: deque[Stream] = deque()
         try:
-            for request in self._prepare_many(inputs, adapter, options):
+            for request in requests:
                 streams.append(self.submit(request))
                 if len(streams) == IN_FLIGHT:
-                    results.append(streams.popleft().result())
-            return results + [stream.result() for stream in streams]
+                    yield read(streams.popleft())
+            yield from map(read, streams)
         finally:
             for stream in streams:
                 stream.close()
 
     def _prepare_many(
-        self, inputs: Iterable[Input], adapter: AdapterNames, options: Mapping[str, Any]
+        self, kind: Kind, inputs: Iterable[Input], adapter: AdapterNames, options: Mapping[str, Any]
     ) -> list[Request]:
         if isinstance(inputs, str | Mapping):
-            raise RequestError("generate_many takes a list of inputs. For one input, use generate.", "inputs")
+            raise RequestError(f"{kind.value}_many takes a list of inputs. For one input, use {kind.value}.", "inputs")
         inputs = list(inputs)
         names = list(adapter) if isinstance(adapter, list | tuple) else [adapter] * len(inputs)
         if len(names) != len(inputs):
             raise RequestError(f"There are {len(inputs)} inputs, but {len(names)} adapters.", "adapter")
         finetunes = [self.adapters.get(name) for name in names]
-        makers = {finetune: self.request_maker(finetune, options) for finetune in dict.fromkeys(finetunes)}
+        maker_for = self.request_maker if kind is Kind.WRITER else partial(self.pooled_request_maker, kind)
+        makers = {finetune: maker_for(finetune, options) for finetune in dict.fromkeys(finetunes)}
         return [makers[finetune].make(given) for finetune, given in zip(finetunes, inputs, strict=True)]
 
     def logits(self, token_ids: Sequence[int], adapter: Finetune | str | None = None) -> np.ndarray:
         """float32 [tokens, vocabulary]: at each position, the scores of the next token."""
         if isinstance(token_ids, str):
             raise RequestError("logits takes token ids, not text.", "inputs")
-        finetune = adapter if isinstance(adapter, Finetune) else self.adapters.get(adapter)
+        finetune = self._finetune(adapter)
         request = self.prepare(token_ids, adapter=finetune.bare(), max_new_tokens=0)
         logits = np.empty((len(request.prompt.token_ids), finetune.adapter.vocabulary), np.float32)
         self.submit(replaced(request, task=replaced(request.task, prompt_logits=logits))).wait()
@@ -154,10 +194,19 @@ class Model:
     async def agenerate_many(
         self, inputs: Iterable[Input], *, adapter: AdapterNames = None, **options: Any
     ) -> list[Result]:
-        requests = await asyncio.to_thread(self._prepare_many, inputs, adapter, options)
+        requests = await asyncio.to_thread(self._prepare_many, Kind.WRITER, inputs, adapter, options)
         with ExitStack() as stack:
             streams = [stack.enter_context(self.submit(request)) for request in requests]
             return [await stream.aresult() for stream in streams]
+
+    async def aclassify(self, given: Input, /, *, adapter: str | None = None, **options: Any) -> Classification:
+        [request] = await asyncio.to_thread(self._prepare_many, Kind.CLASSIFIER, [given], adapter, options)
+        stream = self.submit(request)
+        await stream.await_end()
+        return stream.classification()
+
+    async def aembed(self, inputs: Input | Iterable[Input], **options: Any) -> np.ndarray:
+        return await asyncio.to_thread(self.embed, inputs, **options)
 
     async def alogits(self, token_ids: Sequence[int], adapter: str | None = None) -> np.ndarray:
         return await asyncio.to_thread(self.logits, token_ids, adapter)

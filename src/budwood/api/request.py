@@ -3,12 +3,13 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from budwood import cache
 from budwood.api.chat_options import CHAT_OPTIONS, read_chat_options
 from budwood.api.constraints import Constraints, check_ids
 from budwood.api.reply_rules import ReplyRules
+from budwood.checkpoints.kinds import Kind
 from budwood.engine.tasks import Task
 from budwood.errors import ContextError, RequestError
 from budwood.finetunes.finetune import Finetune
@@ -29,6 +30,13 @@ def divided(tenant: str, given: Mapping[str, Any]) -> str:
     return tenant if all(salt is None for salt in salts) else cache.digest(tenant, salts)
 
 
+class VectorShape(NamedTuple):
+    """Of an embedding."""
+
+    dimensions: int | None = None  # None for all
+    normalizes: bool = False
+
+
 @dataclass(frozen=True)
 class Request:
     finetune: Finetune
@@ -36,6 +44,7 @@ class Request:
     task: Task
     plan: ReplyPlan
     extracts: bool = False
+    shape: VectorShape = VectorShape()
 
     @property
     def settings(self) -> Settings:
@@ -51,6 +60,7 @@ class RequestMaker:
     """Reads options once, for any number of inputs. The engine shares its places as if those were one request."""
 
     def __init__(self, finetune: Finetune, context: int, options: Mapping[str, Any], tenant: str = "") -> None:
+        finetune.require(Kind.WRITER)
         recipe = finetune.recipe
         self._finetune = finetune
         self._total_tokens = min(context, recipe.prompt.max_total_tokens or context)

@@ -1,4 +1,4 @@
-"""What generation gives back."""
+"""What a model gives back."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -77,6 +77,20 @@ class Result(Completion):
     seed: int
     seconds: float
     first_token_seconds: float
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str  # with the highest score
+    labels: list[str]  # those that apply. In a multi-label model, that is each with a score of a half or more.
+    scores: dict[str, float]  # by label, in the model's order: probabilities, or a regression's values
+    logits: list[float]  # in the same order. A reward is the only one.
+    prompt: str
+    prompt_token_ids: list[int]
+    trimmed_tokens: int
+    verdicts: list[Verdict]  # of the safety checkers
+    adapter: str
+    seconds: float
 
 
 class Statistics(NamedTuple):

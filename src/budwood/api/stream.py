@@ -6,14 +6,19 @@ from collections import defaultdict, deque
 from functools import partial
 from typing import Self
 
+import numpy as np
+
 from budwood.api.mailbox import Mailbox
 from budwood.api.pieces import PieceMaker, all_pieces, complete
 from budwood.api.request import Request
-from budwood.api.results import Completion, Piece, Progress, Result, Score
+from budwood.api.results import Classification, Completion, Piece, Progress, Result, Score
 from budwood.api.screening import CANCELLED, Screening
 from budwood.api.validation import validated
 from budwood.engine.loop import Engine, make_job
 from budwood.errors import RequestError
+from budwood.finetunes.classifier import Classifier
+from budwood.finetunes.embedder import Embedder
+from budwood.safety.checker import Verdict
 
 EVENTS_AT_ONCE = 64  # made into pieces, so that a backlog holds up no event loop
 
@@ -163,7 +168,7 @@ class Stream:
             messages=request.prompt.messages,
             trimmed_tokens=request.prompt.trimmed_tokens,
             cached_tokens=progress.cached_tokens,
-            verdicts=self._screening.verdicts if self._screening else [],
+            verdicts=self._verdicts(),
             adapter=request.finetune.name,
             seed=request.settings.seed,
             seconds=progress.seconds,
@@ -173,3 +178,38 @@ class Stream:
     async def aresult(self) -> Result:
         await self.await_end()
         return self.result()
+
+    def _verdicts(self) -> list[Verdict]:
+        return self._screening.verdicts if self._screening else []
+
+    def pooled(self) -> np.ndarray:
+        """Waits for the end of a request to classify or embed, and gives the state that its readout takes."""
+        self.wait()
+        assert self._job.pooled is not None
+        return self._job.pooled
+
+    def classification(self) -> Classification:
+        request = self.request
+        classifier = request.finetune.readout
+        assert isinstance(classifier, Classifier)
+        logits = classifier.logits(self.pooled())
+        label = classifier.labels[logits.argmax()]
+        applying = [one for one, logit in zip(classifier.labels, logits, strict=True) if logit >= 0]
+        return Classification(
+            label=label,
+            labels=applying if classifier.problem_type == "multi_label_classification" else [label],
+            scores=dict(zip(classifier.labels, classifier.scores(logits).tolist(), strict=True)),
+            logits=logits.tolist(),
+            prompt=request.prompt.text,
+            prompt_token_ids=request.prompt.token_ids.copy(),
+            trimmed_tokens=request.prompt.trimmed_tokens,
+            verdicts=self._verdicts(),
+            adapter=request.finetune.name,
+            seconds=self.progress.seconds,
+        )
+
+    def embedding(self) -> np.ndarray:
+        """float32 [dimensions]"""
+        embedder = self.request.finetune.readout
+        assert isinstance(embedder, Embedder)
+        return embedder.embedding(self.pooled(), self.request.shape.dimensions, self.request.shape.normalizes)

@@ -109,10 +109,16 @@ class Chunk(NamedTuple, Generic[CacheKind]):
     scored_rows: int = 0  # how many of the last rows need logits
     needs_only_top_scores: bool = False
     guessed_rows: int = 0  # how many of the last rows may be taken back
+    needs_states: bool = False  # the scored rows' last hidden states, in place of logits. Such chunks come last.
 
     @property
     def row_count(self) -> int:
         return len(self.tokens)
+
+    @property
+    def predicting_rows(self) -> int:
+        """Those that go through the output head."""
+        return 0 if self.needs_states else self.scored_rows
 
     @property
     def end_position(self) -> int:
@@ -125,7 +131,7 @@ PagedChunk = Chunk[Paged]
 class Logits(NamedTuple):
     """The scores of the next token, after each scored row of one sequence."""
 
-    scores: np.ndarray  # float32 [rows, vocabulary], or [rows, SHORTLIST]
+    scores: np.ndarray  # float32 [rows, vocabulary], or [rows, SHORTLIST]. With `needs_states`, [rows, hidden].
     ids: np.ndarray | None = None  # of a shortlist's scores, ascending in each row
 
 

@@ -132,7 +132,7 @@ class Operations(ABC):
 
     @abstractmethod
     def scored(self, x: Tensor) -> Tensor:
-        """Keep only the rows that need logits."""
+        """Keep only the rows that need logits or states."""
 
     @abstractmethod
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
@@ -145,6 +145,10 @@ class Operations(ABC):
     @abstractmethod
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
         """Store this step's keys and values in their pages, then attend to the pages."""
+
+    def predicting(self, x: Tensor) -> Tensor:
+        """Of the scored rows, the first ones: those that need logits, and not states. Keeping all is merely slower."""
+        return x
 
     def input_parts(self, width: int, count: int) -> Tensor:
         """Like `inputs`, in several parts of one width."""

@@ -12,6 +12,8 @@ from budwood.options import Name
 HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?P<subfolder>(?:/\w[\w.-]*)*)(?:@(?P<revision>\S+))?")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "budwood.toml")
 WEIGHT_FILES = (("model*.safetensors", "adapter*.safetensors"), ("pytorch_model*.bin", "adapter_model.bin"))
+MODULES_FILE = "modules.json"  # marks a folder of sentence-transformers
+MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors")  # in its subfolders
 SUBFOLDERS_IN_ERRORS = 5
 
 
@@ -79,20 +81,25 @@ def _download(repository: str, subfolder: str, revision: str | None, files: tupl
 
     prefix = f"{subfolder}/" if subfolder else ""
     in_deeper_folders = [f"{prefix}*/*.{suffix}" for suffix in ("json", "txt", "model", "safetensors", "bin", "py")]
+
+    def fetch(patterns: tuple[str, ...], ignored: list[str] | None) -> Path:
+        snapshot = snapshot_download(
+            repository,
+            revision=revision,
+            allow_patterns=[prefix + pattern for pattern in patterns],
+            ignore_patterns=ignored,
+            tqdm_class=QuietProgress,
+            local_files_only=not download,
+        )
+        return Path(snapshot) / subfolder
+
     try:
         for patterns in WEIGHT_FILES:  # pickles only where there is nothing else
-            wanted = [prefix + pattern for pattern in files + patterns]
-            snapshot = snapshot_download(
-                repository,
-                revision=revision,
-                allow_patterns=wanted,
-                ignore_patterns=in_deeper_folders,
-                tqdm_class=QuietProgress,
-                local_files_only=not download,
-            )
-            folder = Path(snapshot) / subfolder
+            folder = fetch(files + patterns, ignored=in_deeper_folders)
             if any(any(folder.glob(pattern)) for pattern in patterns):
                 break
+        if (folder / MODULES_FILE).is_file():
+            fetch(MODULE_FILES, ignored=None)
     except errors.GatedRepoError as error:
         raise LoadError(f"{repository} is gated. Accept its terms on the Hub, then set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:

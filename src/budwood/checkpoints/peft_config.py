@@ -4,6 +4,7 @@ import math
 import re
 from typing import Any
 
+from budwood.checkpoints.kinds import PEFT_TASKS, Kind, stated_kind
 from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError
 
@@ -53,6 +54,7 @@ class LoraConfig:
         self.name = source.name
         self.stored = stored = source.read_json("adapter_config.json")
         self._refuse_other_kinds(stored)
+        self.may_change_head = stated_kind(source) in (Kind.WRITER, None)  # the others' models had none
         self.applied = {
             key: default if stored.get(key) is None else stored[key] for key, (default, _) in APPLIED.items()
         }
@@ -79,8 +81,9 @@ class LoraConfig:
             prompts = any(word in kind for word in ("PROMPT", "PREFIX", "P_TUNING"))
             way_out = "Learned prompts cannot be merged: train a LoRA, or run this one with PEFT." if prompts else MERGE
             raise LoadError(f"{self.name} is a {kind} adapter, and budwood runs LoRA. {way_out}")
-        if stored.get("task_type") not in (None, "CAUSAL_LM"):
-            raise LoadError(f"{self.name} has the task_type {stored['task_type']}, and budwood runs CAUSAL_LM.")
+        if stored.get("task_type") not in (None, *PEFT_TASKS):
+            known = ", ".join(PEFT_TASKS)
+            raise LoadError(f"{self.name} has the task_type {stored['task_type']}, and budwood runs {known}.")
 
     @property
     def content(self) -> list[tuple[str, Any]]:

@@ -6,11 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from statistics import mean
 
-from budwood.api import Finetune, Input, Model, Result
-from budwood.checkpoints.tensors import Tensors
+from budwood.api import Model, Result
+from budwood.checkup.description import PROBES, describe, probe
 from budwood.checkup.examples import EncodedExample, Examples, score_examples
+from budwood.checkup.pooled import check_pooled
 from budwood.checkup.quantisations import AS_GOOD, Opener, compare_quantisations
-from budwood.checkup.report import Effect, Losses, Memory, Report, ShownPrompt, Stopping, Token
+from budwood.checkup.report import Effect, Losses, Report, Stopping
 from budwood.data.reader import Reader
 from budwood.engine.divergence import divergence
 from budwood.errors import RequestError
@@ -19,7 +20,6 @@ from budwood.recipes.recipe import PromptRules, Recipe, built_in_names, find_rec
 
 log = logging.getLogger("budwood")
 
-PROBES = ("Name one primary colour.", "Say hello in French.", "What is two plus three?")
 PROBE_TOKENS = 256
 COMPARED_TOKENS = 64  # of each answer, with the base's predictions
 DEAD_KL = 1e-5
@@ -29,12 +29,15 @@ BETTER_FORMAT = 0.8  # of the loss
 
 def check(open_model: Opener, data: Reader | None = None, prompt: str | None = None) -> Report:
     with open_model(None) as model:
+        if model.adapters.main.readout:
+            return check_pooled(model, open_model, data, prompt)
         is_adapter = model.adapters.main.source.is_adapter
         examples = Examples(data, model.adapters.main) if data else None
         if examples:
             log.info("%s", examples.description)
         answers = _answer_probes(model, examples, prompt)
-        report = _describe(model, answers)
+        first = answers[0]
+        report = describe(model, prompt=first.prompt, token_ids=first.prompt_token_ids, answer=first.text)
         _check_stopping(model, answers, report)
         exact_bytes = report.memory.weights.get("none", EXACT_UP_TO_BYTES)
         is_worth_reloading = model.quantize != "none" and exact_bytes < EXACT_UP_TO_BYTES
@@ -50,11 +53,6 @@ def check(open_model: Opener, data: Reader | None = None, prompt: str | None = N
     return report
 
 
-def _probe(finetune: Finetune, text: str) -> Input:
-    required = finetune.recipe.required_fields
-    return dict.fromkeys(required, text) if required else finetune.as_input(text, [])
-
-
 def _probe_tokens(model: Model) -> int:
     return min(PROBE_TOKENS, model.context // 2)
 
@@ -62,47 +60,23 @@ def _probe_tokens(model: Model) -> int:
 def _answer_probes(model: Model, examples: Examples | None, prompt: str | None) -> list[Result]:
     main = model.adapters.main
     questions = examples.questions()[: len(PROBES)] if examples else []
-    asked = [(one.input, one.options) for one in questions] or [(_probe(main, text), {}) for text in PROBES]
+    asked = [(one.input, one.options) for one in questions] or [(probe(main, text), {}) for text in PROBES]
     if prompt:
-        asked.insert(0, (_probe(main, prompt), {}))
+        asked.insert(0, (probe(main, prompt), {}))
     greedy = {"max_new_tokens": _probe_tokens(model), "do_sample": False, "num_return_sequences": 1}
     streams = [model.stream(given, **greedy, **options) for given, options in asked]
     return [stream.result() for stream in streams]
 
 
-def _describe(model: Model, answers: list[Result]) -> Report:
-    main = model.adapters.main
-    base = model.base
-    first = answers[0]
-    return Report(
-        model=main.name,
-        base=base.finetune.name,
-        path="fast" if base.is_fast_path else "transformers",
-        quantize=model.quantize,
-        tensors={one.name: len(Tensors(one.source).stored_names) for one in (base.finetune, main)},
-        memory=Memory(
-            weights=dict(base.sizes),
-            adapter=main.adapter.nbytes,
-            kv_per_token=base.kv_bytes_per_token,
-            context=model.context,
-        ),
-        prompt=ShownPrompt(
-            text=first.prompt,
-            tokens=[Token(token, main.codec.token_text(token)) for token in first.prompt_token_ids],
-            answer=first.text,
-        ),
-        stopping=Stopping(
-            end_tokens=[main.codec.token_text(token) for token in sorted(main.end_ids)],
-            stopped=sum(answer.finish_reason == "stop" for answer in answers),
-            tried=len(answers),
-        ),
-    )
-
-
 def _check_stopping(model: Model, answers: list[Result], report: Report) -> None:
+    main = model.adapters.main
+    report.stopping = Stopping(
+        end_tokens=[main.codec.token_text(token) for token in sorted(main.end_ids)],
+        stopped=sum(answer.finish_reason == "stop" for answer in answers),
+        tried=len(answers),
+    )
     if report.stopping.stopped:
         return
-    main = model.adapters.main
     is_meant_to_stop = answers[0].messages is not None or bool(main.recipe.fields) or not main.end_ids
     findings = report.faults if is_meant_to_stop else report.warnings
     findings.append(

@@ -57,6 +57,28 @@ class Quantisation:
 
 
 @dataclass
+class ShownReadout:
+    """Of a classifier or an embedding model."""
+
+    kind: str  # classify or embed
+    pooling: list[str]
+    dimensions: int
+    labels: list[str] | None
+    state_change: float | None = (
+        None  # only for an adapter: how far it moves the pooled state, as a share of its length
+    )
+
+
+@dataclass
+class PooledScores:
+    """On the examples, in one quantisation."""
+
+    scores: dict[str, float]
+    changed_answers: int  # from those of the finest format
+    compared_answers: int
+
+
+@dataclass
 class Report:
     model: str
     base: str
@@ -65,12 +87,14 @@ class Report:
     tensors: dict[str, int]  # how many each checkpoint holds
     memory: Memory
     prompt: ShownPrompt
-    stopping: Stopping
+    stopping: Stopping | None = None  # only for one that writes
+    readout: ShownReadout | None = None  # only for the others
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     effect: Effect | None = None  # only for an adapter
     data: Losses | None = None  # this and the rest only with examples
     quantisations: dict[str, Quantisation] | None = None
+    pooled_scores: dict[str, PooledScores] | None = None  # in their place, for one that does not write
     recommended: str | None = None
 
     def as_json(self) -> dict[str, Any]:

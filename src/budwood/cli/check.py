@@ -61,13 +61,20 @@ def _lines(report: "Report") -> Iterator[str]:
     yield f"Prompt    {report.prompt.text!r}"
     yield "Tokens    " + " ".join(f"{token.text!r}:{token.id}" for token in report.prompt.tokens)
     yield f"Answer    {report.prompt.answer!r:.400}"
-    ends = ", ".join(map(repr, report.stopping.end_tokens)) or "none"
-    yield f"Stopping  {report.stopping.stopped} of {report.stopping.tried} answers ended; end tokens: {ends}"
+    if stopping := report.stopping:
+        ends = ", ".join(map(repr, stopping.end_tokens)) or "none"
+        yield f"Stopping  {stopping.stopped} of {stopping.tried} answers ended; end tokens: {ends}"
+    if readout := report.readout:
+        gives = f"the labels {readout.labels!r:.400}" if readout.labels else f"{readout.dimensions} dimensions"
+        yield f"Gives     {gives}, pooled by {' and '.join(readout.pooling)}"
+        if readout.state_change is not None:
+            yield f"Effect    the pooled state moves by {readout.state_change:.1%} of its length"
     memory = report.memory
     yield "Weights   " + ", ".join(f"{format_size(size)} as {kind}" for kind, size in memory.weights.items())
     kv = f"{format_size(1000 * memory.kv_per_token)} of KV for 1,000 tokens"
     yield f"Also      {format_size(memory.adapter)} of adapter, and {kv}; the context is {memory.context}"
     yield from _loss_lines(report)
+    yield from _score_lines(report)
     yield ""
     for warning in report.warnings:
         yield f"Warning: {warning}"
@@ -94,3 +101,10 @@ def _loss_lines(report: "Report") -> Iterator[str]:
     yield "To be sure, compare them on held-out rows with: budwood eval MODEL DATA --quantize " + ",".join(
         report.quantisations
     )
+
+
+def _score_lines(report: "Report") -> Iterator[str]:
+    for kind, row in (report.pooled_scores or {}).items():
+        scores = ", ".join(f"{name} {value:.3f}" for name, value in row.scores.items())
+        advice = "  <- choose this" if kind == report.recommended else ""
+        yield f"{kind:10}{scores}; {row.changed_answers} of {row.compared_answers} answers changed{advice}"

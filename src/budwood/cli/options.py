@@ -61,6 +61,10 @@ ADAPTERS = {
     **_loading_flags(for_more_adapters=True),
 }
 GENERATION = {setting.name: _setting_flag(setting.name, setting.default) for setting in fields(Settings)}
+EMBEDDING = {
+    "prompt_name": Flag(str, "Which of an embedding model's own prompts to use, such as query.", "NAME"),
+    "dimensions": Flag(int, "Keep only an embedding's first values.", "N"),
+}
 
 
 def with_options(**groups: dict[str, Flag]) -> Callable[[Command], Command]:
@@ -113,6 +117,6 @@ def read_loading(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]
 
 def open_model(name: str, given: dict[str, Any]) -> "Model":
     options, adapters = read_loading(given)
-    from budwood.loading.load import load_with
+    from budwood.loading.load import load
 
-    return load_with(name, options, adapters)
+    return load(name, **options, adapters=adapters)

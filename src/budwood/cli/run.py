@@ -10,18 +10,27 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from budwood.cli.options import GENERATION, LOADING, ModelName, open_model, read_generation, read_pairs, with_options
+from budwood.cli.options import (
+    EMBEDDING,
+    GENERATION,
+    LOADING,
+    ModelName,
+    open_model,
+    read_generation,
+    read_pairs,
+    with_options,
+)
 from budwood.cli.reading import Raw
 from budwood.errors import BudwoodError, RequestError
 from budwood.text.files import read_stream, read_text
 
 if TYPE_CHECKING:
-    from budwood.api import Input, Model, Result
+    from budwood.api import Input, Model, Result, Stream
 
 log = logging.getLogger("budwood")
 
 
-@with_options(loading=LOADING, generation=GENERATION)
+@with_options(loading=LOADING, generation=GENERATION, embedding=EMBEDDING)
 def run(
     model: ModelName,
     prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", show_default=False)] = None,
@@ -33,9 +42,10 @@ def run(
     *,
     loading: dict[str, Any],
     generation: dict[str, Any],
+    embedding: dict[str, Any],
 ) -> None:
-    """Answer PROMPT, a file or stdin. With none of them, chat in the terminal."""
-    options = read_generation(generation) | {"raw": raw}
+    """Answer, classify or embed PROMPT, a file or stdin. With none of them, chat in the terminal."""
+    options = read_generation(generation) | embedding | {"raw": raw}
     fields = read_pairs("--field", field)
     if prompt is not None and prompt_file:
         raise BudwoodError("Give a prompt or --prompt-file, but not both.")
@@ -69,11 +79,34 @@ def _with_fields(model: "Model", prompt: str | None, fields: dict[str, str]) -> 
     return fields | {unfilled[0]: prompt.rstrip("\n")}
 
 
-def _answer(model: "Model", given: "Input", options: dict[str, Any], as_json: bool) -> "Result":
-    stream = model.stream(given, **options)
+def _answer(model: "Model", given: "Input", options: dict[str, Any], as_json: bool) -> str:
+    """Prints it. Gives what a conversation remembers of it."""
+    main = model.adapters.main
+    maker = model.pooled_request_maker(main.kind, main, options) if main.readout else model.request_maker(main, options)
+    stream = model.submit(maker.make(given))
+    if trimmed_tokens := stream.request.prompt.trimmed_tokens:
+        log.warning("The prompt was too long: %d tokens were trimmed.", trimmed_tokens)
+    if main.readout:
+        print(_readout_text(stream, as_json), flush=True)
+        return ""
+    return _write(stream, as_json).content
+
+
+def _readout_text(stream: "Stream", as_json: bool) -> str:
+    from budwood.api import Kind
+
+    if stream.request.finetune.kind is Kind.EMBEDDER:
+        vector = stream.embedding().tolist()
+        return json.dumps({"embedding": vector, "prompt": stream.request.prompt.text} if as_json else vector)
+    found = stream.classification()
+    if as_json:
+        return json.dumps(dataclasses.asdict(found), ensure_ascii=False)
+    ranked = sorted(zip(found.logits, found.scores.items(), strict=True), reverse=True)
+    return "\n".join(f"{label}\t{score:.4f}\tlogit {logit:.4f}" for logit, (label, score) in ranked)
+
+
+def _write(stream: "Stream", as_json: bool) -> "Result":
     request = stream.request
-    if request.prompt.trimmed_tokens:
-        log.warning("The prompt was too long: %d tokens were trimmed.", request.prompt.trimmed_tokens)
     shown_prompt = request.prompt.text if request.finetune.recipe.output.include_prompt else ""
     if as_json:
         result = stream.result()
@@ -122,10 +155,10 @@ def _chat(model: "Model", opening: list[dict[str, str]], options: dict[str, Any]
         elif line.strip():
             given = finetune.as_input(line, history, options["raw"])
             try:
-                result = _answer(model, given, options, as_json)
+                content = _answer(model, given, options, as_json)
             except RequestError as error:
                 log.error("error: %s", error)
                 continue
             if remembers:
                 assert not isinstance(given, str)
-                history = [*given, {"role": "assistant", "content": result.content}]
+                history = [*given, {"role": "assistant", "content": content}]

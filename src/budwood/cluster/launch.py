@@ -11,7 +11,7 @@ from pathlib import Path
 
 from budwood.cluster.plan import DEFAULT_THREADS, ReplicaPlan
 from budwood.errors import BudwoodError, LoadError, first_line, needs_extra
-from budwood.loading.load import load_with
+from budwood.loading.load import load
 from budwood.machine import usable_cores
 from budwood.server import running
 from budwood.server.access import Access
@@ -70,7 +70,7 @@ def joined_ray(address: str) -> Iterator[str]:
 def _loading_fault(plan: ReplicaPlan) -> str | None:
     """Loads the model once, so that a fault is one message and not a loop of restarts. It also fills the cache."""
     try:
-        load_with(plan.model, plan.options, plan.adapters).close()
+        load(plan.model, **plan.options, adapters=plan.adapters).close()
     except BudwoodError as error:
         return str(error)
     return None

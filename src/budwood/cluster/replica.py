@@ -11,7 +11,7 @@ from starlette.types import Message, Scope
 from budwood.cluster.plan import ReplicaPlan
 from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError
-from budwood.loading.load import load_with
+from budwood.loading.load import load
 from budwood.server.app import make_app
 from budwood.server.service import Service
 
@@ -24,7 +24,7 @@ LONGEST_PAUSE_SECONDS = 0.25
 class Replica:
     def __init__(self, plan: ReplicaPlan) -> None:
         log_to_stderr()
-        self._model = load_with(plan.model, plan.options, plan.adapters)
+        self._model = load(plan.model, **plan.options, adapters=plan.adapters)
         self._app = make_app(self._model, access=None, max_queue=plan.max_queue)
         self._service: Service = self._app.state.service
         self._advertise: Callable[[str], Awaitable[None]] | None = None

@@ -20,6 +20,11 @@ ROLES = {  # each with the columns that play it by default. The first that is fi
     "label": ("label_text", "label", "kto_tag"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
+    # Only for classifiers and embedding models
+    "sentence": ("sentence", "sentence1", "anchor"),
+    "positive": ("positive", "sentence2", "passage", "document"),
+    "negative": ("negative",),
+    "score": ("score", "labels"),
 }
 ROLE_OF_NAME = {name: role for role, names in ROLES.items() for name in names}
 RIVAL_ROLES = ("messages", "prompt", "input", "text")  # a column that is named for one stands for them all

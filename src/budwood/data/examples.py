@@ -25,6 +25,10 @@ class Example:
     rejected: Message | None = None  # a worse answer than the reference
     is_label: bool = False  # the reference is from a column of labels
     whole_text: str | None = None  # where the row is only a `text`, as in data for continued pre-training
+    # For a classifier or an embedding model, in place of the references
+    targets: tuple[Any, ...] = ()  # the cells that may hold its labels or values
+    match: Input | None = None  # what an embedding should be near
+    rival: Input | None = None  # what it should be far from, or what a reward model should score lower
 
 
 class _Replies(NamedTuple):
@@ -153,9 +157,9 @@ class ExampleMaker:
         output = cells.take("output")
         if output is not None:
             is_bad = _is_bad_mark(cells.take("label", _is_bad_mark))
-            return _Replies(None if is_bad else _reply(output))
+            return _Replies(None if is_bad else reply_in(output))
         label = cells.take("label")
-        return _Replies() if label is None else _Replies(_reply(as_text(label).strip()), is_label=True)
+        return _Replies() if label is None else _Replies(reply_in(as_text(label).strip()), is_label=True)
 
     def _preference(self, has_fields: bool) -> _Replies:
         """Each of the two may begin with the prompt, which then needs no column of its own."""
@@ -167,14 +171,14 @@ class ExampleMaker:
         if is_chat(chosen) and read_chat(chosen)[0]["role"] != "assistant":
             prompt, reference = split_off_reply(read_chat(chosen))
             if not is_chat(rejected):
-                return _Replies(reference, _reply(rejected), prompt=prompt)
+                return _Replies(reference, reply_in(rejected), prompt=prompt)
             other_prompt, worse = split_off_reply(read_chat(rejected))
             if other_prompt not in (prompt, []):
                 raise RequestError(f"{self._row.place} has different prompts in its chosen and its rejected chat.")
             return _Replies(reference, worse, prompt=prompt)
         if not has_fields and not any(map(cells.has, ("instruction", *RIVAL_ROLES))):
             return _split_texts(as_text(chosen), as_text(rejected or ""))
-        return _Replies(_reply(chosen), _reply(rejected))
+        return _Replies(reply_in(chosen), reply_in(rejected))
 
 
 def _is_bad_mark(label: Any) -> bool:
@@ -182,7 +186,7 @@ def _is_bad_mark(label: Any) -> bool:
     return label is False or (isinstance(label, str) and label.strip().lower() == "false")
 
 
-def _reply(value: Any) -> Message | None:
+def reply_in(value: Any) -> Message | None:
     if is_empty(value):
         return None
     return first_reply(read_chat(value)) if is_chat(value) else {"role": "assistant", "content": as_text(value)}
@@ -191,4 +195,4 @@ def _reply(value: Any) -> Message | None:
 def _split_texts(chosen: str, rejected: str) -> _Replies:
     """At the last space before they differ."""
     prompt, _, _ = chosen[: shared_length(chosen, rejected)].rpartition(" ")
-    return _Replies(_reply(chosen.removeprefix(prompt)), _reply(rejected.removeprefix(prompt)), prompt=prompt)
+    return _Replies(reply_in(chosen.removeprefix(prompt)), reply_in(rejected.removeprefix(prompt)), prompt=prompt)

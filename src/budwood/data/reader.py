@@ -12,6 +12,7 @@ from budwood.api import Finetune
 from budwood.data.columns import INPUT_NAMES, ROLE_OF_NAME, ROLES, Cells
 from budwood.data.examples import Example, ExampleMaker
 from budwood.data.files import as_values, read_rows
+from budwood.data.pooled_examples import PooledExampleMaker
 from budwood.data.rows import Row, column_key, is_empty
 from budwood.errors import BudwoodError, RequestError, suggestion
 
@@ -21,7 +22,8 @@ LONGEST_LISTED_NAME = 40
 MEANINGS = {  # of roles, in the line that says how a file was read. Any other role is a part of the prompt.
     "system": "the system message", "history": "earlier turns", "tools": "the tools",
     "chat_template_kwargs": "the template's variables", "output": "the reference", "label": "the label",
-    "chosen": "the reference", "rejected": "the rejected answer",
+    "chosen": "the reference", "rejected": "the rejected answer", "score": "the label",
+    "positive": "the match", "negative": "a wrong match",
 }  # fmt: skip
 PROMPT = "the prompt"
 PROMPT_AND_REFERENCE = "the prompt, with its last answer as the reference"
@@ -87,7 +89,8 @@ class Reader:
     def _example(self, row: Row, cells: Cells, finetune: Finetune) -> Example:
         if row.error:
             raise RequestError(row.error)
-        return ExampleMaker(row, cells, finetune, system=self.system, raw=self.raw).make()
+        maker = PooledExampleMaker if finetune.readout else ExampleMaker
+        return maker(row, cells, finetune, system=self.system, raw=self.raw).make()
 
     def survey(self, finetune: Finetune, limit: int | None = None, other_columns: Iterable[str] = ()) -> Survey:
         """Of the first `limit` rows. Call it before any are used: a recipe's fields help to find a table's header.
@@ -105,7 +108,8 @@ class Reader:
                 survey.filled.update(name for name, value in row.values.items() if not is_empty(value))
                 self._note_meanings(row, finetune, survey)
         if readable_columns:
-            self._check_columns(list(readable_columns), list(finetune.recipe.fields), other_columns)
+            inputs = [*other_columns, *(ROLES["sentence"] if finetune.readout else ())]
+            self._check_columns(list(readable_columns), list(finetune.recipe.fields), inputs)
         return survey
 
     def _note_meanings(self, row: Row, finetune: Finetune, survey: Survey) -> None:
@@ -116,6 +120,8 @@ class Reader:
             has_answer_column = bool({"output", "label", "chosen"} & (set(cells.taken.values()) - set(fields)))
             for column, role in cells.taken.items():
                 meaning = "the recipe's fields" if role in fields else MEANINGS.get(role, PROMPT)
+                if role in ("output", "chosen") and finetune.readout:
+                    meaning = _pooled_meaning(example, row.values[column])
                 if meaning == PROMPT and example.reference and not has_answer_column:
                     survey.meanings[column] = PROMPT_AND_REFERENCE
                 survey.meanings.setdefault(column, meaning)
@@ -137,6 +143,12 @@ class Reader:
                 f"{self.name} needs a column named {wanted}. It has: {_listed(found, ', ')}."
                 " Name one with --column input=NAME."
             )
+
+
+def _pooled_meaning(example: Example, answer: Any) -> str:
+    if answer in example.targets:
+        return MEANINGS["label"]
+    return MEANINGS["positive"] if example.match is answer else "the answer to score"
 
 
 def _listed(columns: list[str], separator: str) -> str:

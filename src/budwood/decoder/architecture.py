@@ -1,11 +1,13 @@
 """A config and its family, worked out into the layers and modules of one model."""
 
 import json
+from functools import partial
 from typing import Any
 
 from budwood import cache
 from budwood.backends.operations import Linear, Norm
 from budwood.checkpoints.experts import split_stacks
+from budwood.checkpoints.kinds import SCORE, Kind, stated_kind
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.packing import read_packing
 from budwood.checkpoints.tensors import Tensors
@@ -27,10 +29,13 @@ MEAN_OF_TWO = 0.5**0.5  # of that embedding and that projection, so that their s
 
 
 class Architecture:
-    def __init__(self, config: dict[str, Any], name: str) -> None:
+    def __init__(self, config: dict[str, Any], name: str, has_head: bool = True) -> None:
+        """Classifiers and embedding models are saved without the output head."""
         text = config["text_config"] if config.get("model_type") in WRAPPERS else config
         if str(text.get("model_type")) not in FAMILIES:
             raise UnsupportedError(f"the architecture {config.get('model_type')!r}")
+        if False in (config.get("is_causal"), text.get("is_causal")):
+            raise UnsupportedError("attention that is not causal")
         quantization = config.get("quantization_config") or text.get("quantization_config") or {}
         self.family = FAMILIES[text["model_type"]]
         self.tied = bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings")))
@@ -41,18 +46,20 @@ class Architecture:
             self._work_out(Fields(text, self.family))
         except (KeyError, IndexError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
             raise LoadError(f"The config.json of {name} has a missing or bad value: {first_line(error)}.") from error
-        self._idle_prefixes = tuple(f"{module}." for module in self.modules.idle)
+        self.head = self.modules.whole(HEAD, Projection(self.vocabulary, self.hidden)) if has_head else None
 
     def open_tensors(self, source: Source) -> Tensors:
         """A checkpoint's or an adapter's, under the names that `modules` has."""
-        tensors = Tensors(source, self._own_name)
+        is_classifier = stated_kind(source) is Kind.CLASSIFIER  # whose own head is no part of the decoder
+        idle = (*self.modules.idle, *([SCORE] if is_classifier else []), *([] if self.head else [HEAD]))
+        tensors = Tensors(source, partial(self._own_name, idle_prefixes=tuple(f"{module}." for module in idle)))
         for experts in self.modules.expert_sets:
             split_stacks(tensors, experts)
         return tensors
 
-    def _own_name(self, stored: str) -> str | None:
+    def _own_name(self, stored: str, idle_prefixes: tuple[str, ...]) -> str | None:
         name = short_name(stored)
-        if name is None or name.startswith(self._idle_prefixes):
+        if name is None or name.startswith(idle_prefixes):
             return None
         for spelling, ours in self.family.renames.items():
             name = name.replace(spelling, ours)
@@ -84,7 +91,6 @@ class Architecture:
         self.layers = [self._layer(index, fields.of_layer(index), mixers) for index in range(layer_count)]
         self.context = mixers.context  # in tokens
         self.final_norm = self.modules.norm(family.final_norm, fields)
-        self.head = self.modules.whole(HEAD, Projection(self.vocabulary, self.hidden))
 
     def _layer(self, index: int, fields: Fields, mixers: Mixers) -> Layer:
         family = self.family

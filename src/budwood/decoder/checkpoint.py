@@ -42,6 +42,13 @@ class Checkpoint:
         self.matrices: dict[str, StoredMatrix] = {}
         for module, table in modules.embeddings.items():
             self.matrices[module] = self._open(module, Projection(table.rows, table.width))
+        if (
+            architecture.head
+            and not architecture.tied
+            and not any(name.startswith(HEAD) for name in self.tensors.stored_names)
+        ):
+            hint = "If it gives embeddings, say how it pools in its budwood.toml."
+            raise LoadError(f"{self.name} lacks the tensor {HEAD}.weight, so it cannot write. {hint}")
         for experts in modules.expert_sets:
             self.matrices |= self._open_joint_modules(experts)
         for module, projection in modules.projections.items():
@@ -154,17 +161,21 @@ class Checkpoint:
     def sizes(self) -> dict[str, int]:
         """In each quantisation that it can run as."""
         choices = ["none", self.stored_quantization] if self.stored_quantization else CHOICES
-        return {quantize: self.size(quantize) for quantize in choices}
+        return {
+            quantize: self.size(quantize) for quantize in choices if self.architecture.head or quantize != INT4.name
+        }
 
     def choose(self, quantize: str, preferred: Sequence[str], memory: int | None = None, widest: int = 4) -> str:
         """Settle `auto`, and refuse what cannot be. `auto` is the first of `preferred` that fits well, or else nf4."""
         memory = available_memory() if memory is None else memory
         stored = self.stored_quantization
         if quantize == "auto":
-            roomy = (one for one in preferred if self.size(one, widest) < ROOMY_SHARE * memory)
+            roomy = (one for one in preferred if one in self.sizes() and self.size(one, widest) < ROOMY_SHARE * memory)
             quantize = stored or next(roomy, NF4.name)
         if stored and quantize not in (stored, "none"):
             raise LoadError(f"{self.name} is stored as {stored}, so it cannot run as {quantize}.")
+        if quantize == INT4.name and not self.architecture.head:
+            raise LoadError(f"{self.name} does not write, and int4 is calibrated on a model's own text. Choose nf4.")
         if not stored and quantize not in CHOICES:
             raise LoadError(f"{self.name} is not stored as {quantize}, and budwood does not write that format.")
         size = self.size(quantize, widest)

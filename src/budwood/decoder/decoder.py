@@ -9,11 +9,13 @@ import numpy as np
 
 from budwood import cache
 from budwood.backends.interface import Chunk, Logits, Output, Paged
+from budwood.checkpoints.ingredients import Ingredient, blend_digest
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.peft_config import LoraConfig
 from budwood.decoder.adapter import Adapter, base_adapter, build_adapter
 from budwood.decoder.architecture import LAYER_EMBEDDING
-from budwood.decoder.changes import AdapterChanges
+from budwood.decoder.blending import blend_changes
+from budwood.decoder.changes import AdapterChanges, read_changes
 from budwood.decoder.transformer import forward
 from budwood.decoder.weights import Weights
 
@@ -35,19 +37,37 @@ class Decoder:
 
     def load_adapter(self, source: Source) -> Adapter:
         """Safe to call while another thread runs the decoder."""
+        changes, digest = self._read_adapter(source)
+        return build_adapter(changes, digest, self.weights, self.program)
+
+    def load_blend(self, ingredients: Sequence[Ingredient]) -> Adapter:
+        """It reads their files again, since an adapter keeps only the back end's form of its weights."""
+        parts = []
+        for ingredient in ingredients:
+            changes, digest = self._read_adapter(ingredient.source)
+            ingredient.check(digest)
+            changes.name = ingredient.name
+            parts.append((changes, ingredient.strength))
+        return build_adapter(blend_changes(parts), blend_digest(ingredients), self.weights, self.program)
+
+    def _read_adapter(self, source: Source) -> tuple[AdapterChanges, str]:
         config = LoraConfig(source)
         tensors = self.architecture.open_tensors(source)
         digest = cache.digest(tensors.digest, config.content)
-        changes = AdapterChanges(tensors, config, self.architecture, self.weights.checkpoint.name)
-        return build_adapter(changes, digest, self.weights, self.program)
+        return read_changes(tensors, config, self.architecture, self.weights.checkpoint.name), digest
 
     def forward(self, chunks: Sequence[Chunk[Adapted]]) -> list[Logits]:
-        """Each chunk's logits, over its adapter's vocabulary. They last until the next call."""
-        order = sorted(range(len(chunks)), key=lambda place: chunks[place].cache.adapter.digest)
+        """Each chunk's logits, over its adapter's vocabulary, or its states. They last until the next call."""
+
+        def rank(place: int) -> tuple[bool, str]:
+            return chunks[place].needs_states, chunks[place].cache.adapter.digest
+
+        order = sorted(range(len(chunks)), key=rank)
         ordered = [chunks[place] for place in order]  # an adapter's rows adjoin
         by_adapter = groupby(ordered, lambda chunk: chunk.cache.adapter)
         inputs = np.concatenate([self._embed(adapter, list(own)) for adapter, own in by_adapter])
-        scores, hidden = self.program.run(inputs, ordered)
+        outputs = self.program.run(inputs, ordered)
+        scores, hidden = outputs[0], outputs[-1]  # with no head, every chunk needs states
 
         # A device hands over only a shortlist of each row, where that will do.
         takes_shortlist = [not isinstance(scores, np.ndarray) and self._can_take_shortlist(one) for one in ordered]
@@ -57,7 +77,9 @@ class Decoder:
         for place, chunk, is_short in zip(order, ordered, takes_shortlist, strict=True):
             rows = slice(first_row, first_row + chunk.scored_rows)
             first_row = rows.stop
-            if shortlist and shortlist.ids is not None and is_short:
+            if chunk.needs_states:
+                results[place] = Logits(hidden[rows])
+            elif shortlist and shortlist.ids is not None and is_short:
                 results[place] = Logits(self._finish(shortlist.scores[rows]), shortlist.ids[rows])
             else:
                 results[place] = Logits(self._finish(self._fit_head(scores[rows], hidden, rows, chunk.cache.adapter)))

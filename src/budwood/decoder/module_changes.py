@@ -54,7 +54,8 @@ class ModuleReader:
         self.full_names = self._find_full_names()
         self._changes: dict[str, Change] = {}
         # Those with a row for each token
-        self.token_modules = (self._embedding, HEAD, *self._modules.embeddings.keys() & {LAYER_EMBEDDING})
+        heads = [HEAD] if architecture.head and config.may_change_head else []
+        self.token_modules = (self._embedding, *heads, *self._modules.embeddings.keys() & {LAYER_EMBEDDING})
         # Whether an expert's modules exist depends on the release of transformers that trained the adapter.
         experts = (module for module, projection in self._modules.projections.items() if projection.role == "expert")
         self._has_modules_for_experts = any(self.holds(module, "lora_A.weight") for module in experts)
@@ -115,7 +116,8 @@ class ModuleReader:
     def read_all(self) -> dict[str, Change]:
         """Also the empty ones. The embedding is read before the head, which may share its trained tokens."""
         for module in (*self._modules.embeddings, *self._modules.projections):
-            self._changes[module] = self._read_matrix(module)
+            if module != HEAD or HEAD in self.token_modules:
+                self._changes[module] = self._read_matrix(module)
         for name in self._modules.vectors:
             self._changes[name] = self._read_vector(name)
         return self._changes

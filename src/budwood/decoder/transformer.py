@@ -6,7 +6,10 @@ from budwood.decoder.layers import Layer, Mixer, OwnInput
 
 
 def forward(model: Architecture, ops: Operations, depth: int | None = None) -> list[Tensor]:
-    """From embedded tokens to the scored rows' logits and hidden states. `depth` keeps only the first layers."""
+    """From embedded tokens to the scored rows' logits, if there is a head, and hidden states.
+
+    `depth` keeps only the first layers.
+    """
     layers = model.layers[:depth]
     last_with_state = next(layer for layer in reversed(layers) if layer.mixer.keeps_state)
     stream = _Stream(ops, ops.inputs(model.hidden), model.update_factor)
@@ -29,7 +32,7 @@ def forward(model: Architecture, ops: Operations, depth: int | None = None) -> l
             stream.settle(layer.scale)
 
     hidden = stream.read(model.final_norm)
-    return [ops.linear(hidden, model.head), hidden]
+    return [ops.linear(ops.predicting(hidden), model.head), hidden] if model.head else [hidden]
 
 
 def _mix(ops: Operations, x: Tensor, mixer: Mixer) -> Tensor:

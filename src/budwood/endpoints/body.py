@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from budwood.api import Completion, Finetune, Model, Request, Stream
+from budwood.api import Completion, Finetune, Model, Request, Stream, is_list_of_inputs
 from budwood.errors import RequestError
 from budwood.settings import ADDITIVE, MAX_SEQUENCES, RULES, UNSUPPORTED, read_switch, read_value, refuse_unsupported
 
@@ -54,13 +54,14 @@ class EndpointBody:
         return options | _grammar(self.parameters.get("grammar"))
 
     def has_list_of_inputs(self, finetune: Finetune) -> bool:
-        """And not one input that is a list of messages or token ids."""
-        given = self._body.get("inputs")
-        if not isinstance(given, list) or not given or finetune.recipe.prompt.other_values != "refuse":
-            return False
-        return not any(isinstance(item, int) or (isinstance(item, Mapping) and "role" in item) for item in given)
+        return is_list_of_inputs(self._body.get("inputs")) and finetune.recipe.prompt.other_values == "refuse"
 
     def requests(self, model: Model, finetune: Finetune, options: Mapping[str, Any], tenant: str = "") -> list[Request]:
+        inputs = self.inputs(finetune)
+        maker = model.request_maker(finetune, options, tenant)
+        return [maker.make(item) for item in inputs]
+
+    def inputs(self, finetune: Finetune) -> list[Any]:
         recipe = finetune.recipe
         given = self._body.get("inputs")
         if given is None:
@@ -72,8 +73,7 @@ class EndpointBody:
             raise RequestError(f"inputs may hold at most {MAX_SEQUENCES} items.", "inputs")
         if recipe.fields and not recipe.required_fields:
             inputs = [_without_extras(item, recipe.fields) for item in inputs]
-        maker = model.request_maker(finetune, options, tenant)
-        return [maker.make(item) for item in inputs]
+        return inputs
 
     def reply_text(self, request: Request, completion: Completion, with_raw_prompt: bool = False) -> str:
         """`with_raw_prompt` counts where neither the request nor the recipe asks for the prompt."""

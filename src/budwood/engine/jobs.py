@@ -18,10 +18,11 @@ class Job:
         self.task = task
         self.settings = task.settings
         self.deliver = deliver
-        self.origin = Origin(task.adapter, task.tenant, task.party)
+        self.origin = Origin(task.adapter, task.tenant, task.party, needs_states=task.pooling is not None)
         self.speculation: Speculation | None = None
         self.events: list[Event] = []  # not yet delivered
         self.prompt_scores: list[PackedScore] = []  # from the second token on
+        self.pooled: np.ndarray | None = None  # a task with `pooling` leaves its vector here
         self.cached_tokens = 0
         self.steps_before = 0  # the engine's count when it was submitted
         self.first_token_steps = 0  # how many it then waited for its first event

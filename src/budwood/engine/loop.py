@@ -18,6 +18,7 @@ from budwood.engine.drawing import DrawingJob
 from budwood.engine.draws import FEWEST_TOGETHER, draw_together
 from budwood.engine.excerpts import Draft
 from budwood.engine.jobs import Job
+from budwood.engine.pooling import PoolingJob
 from budwood.engine.runner import Runner
 from budwood.engine.scheduler import Scheduler
 from budwood.engine.sequences import MAX_RUNNING, Origin, Party, Sequence
@@ -38,6 +39,8 @@ Outcome = TypeVar("Outcome")
 
 
 def make_job(task: Task, deliver: Deliver) -> Job:
+    if task.pooling:
+        return PoolingJob(task, deliver)
     return BeamJob(task, deliver) if task.settings.num_beams > 1 else DrawingJob(task, deliver)
 
 

@@ -83,5 +83,11 @@ def _chunk(sequence: Sequence, count: int, most_guesses: int) -> Chunk[Cache]:
         tokens += guesses
     scored_rows = max(0, start + len(tokens) - sequence.first_unscored)
     return Chunk(
-        sequence.cache, tokens, start, scored_rows, sequence.needs_only_top_scores, guessed_rows=len(tokens) - count
+        sequence.cache,
+        tokens,
+        first_position=start,
+        scored_rows=scored_rows,
+        needs_only_top_scores=sequence.needs_only_top_scores,
+        guessed_rows=len(tokens) - count,
+        needs_states=sequence.origin.needs_states,
     )

@@ -17,6 +17,7 @@ class Origin:
     adapter: Adapter
     tenant: str
     party: Hashable  # equal for all the prompts of one request
+    needs_states: bool = False  # in place of logits
 
 
 @dataclass(eq=False)

@@ -51,6 +51,13 @@ class StopState(Protocol):
     def after(self, token: int) -> "StopState": ...
 
 
+class Pooling(NamedTuple):
+    """How the last hidden states of a prompt's positions become one vector."""
+
+    modes: tuple[str, ...]  # their results lie side by side.
+    first_position: int = 0  # of those that count
+
+
 @dataclass(frozen=True)
 class Task:
     """One prompt's work. Running it leaves it as it was, so it can run again."""
@@ -65,6 +72,7 @@ class Task:
     tenant: str = ""  # only tasks of one tenant share cached KV and speculation's memory
     party: Hashable = field(default_factory=object)  # tasks of one party count as one when places are shared out
     prompt_logits: np.ndarray | None = None  # [prompt, vocabulary], to be filled
+    pooling: Pooling | None = None  # with this, nothing is generated
 
 
 class Event(NamedTuple):

@@ -63,10 +63,12 @@ def gains_by_row(metric: Metric, own: Estimate, other: Estimate) -> np.ndarray:
 def difference(metric: Metric, own: Estimate, other: Estimate) -> Difference:
     low, high = _interval(own.resampled - other.resampled)
     gains = gains_by_row(metric, own, other)
+    has_row_scores = not np.isnan(own.by_row).all()
+    few_rows_differ = has_row_scores and np.count_nonzero(gains) <= MOST_DIFFERING_ROWS_BY_CHANCE
     return Difference(
         value=own.value - other.value,
         interval=(low, high),
-        could_be_chance=bool(low <= 0 <= high or np.count_nonzero(gains) <= MOST_DIFFERING_ROWS_BY_CHANCE),
+        could_be_chance=bool(low <= 0 <= high or few_rows_differ),
         better_rows=int((gains > 0).sum()),
         worse_rows=int((gains < 0).sum()),
     )

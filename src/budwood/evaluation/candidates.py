@@ -48,8 +48,8 @@ class Team(NamedTuple):
 
 
 def base_prompted_like(model: Model, finetune: Finetune) -> Finetune:
-    """With the fine-tune's recipe, and with its chat template if the base has none and knows its tokens."""
-    base = replace(model.base.finetune, recipe=finetune.recipe)
+    """With the fine-tune's recipe and pooling, and with its chat template if the base has none and knows its tokens."""
+    base = replace(model.base.finetune, recipe=finetune.recipe, readout=finetune.readout)
     if not base.language.chat.templates and finetune.codec.size <= base.adapter.vocabulary:
         return replace(base, language=finetune.language)
     return base

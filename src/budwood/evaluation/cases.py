@@ -21,7 +21,7 @@ class Case:
 
     @classmethod
     def of(cls, example: Example) -> "Case":
-        prompt = _shown(example.input)
+        prompt = shown(example.input)
         return cls(
             place=example.row.place,
             prompt=prompt if len(prompt) <= SHOWN_CHARACTERS else f"…{prompt[-SHOWN_CHARACTERS:]}",
@@ -35,14 +35,18 @@ class Case:
 @dataclass(frozen=True, slots=True)
 class Attempt:
     answer: Answer
-    was_cut: bool  # by the limit on its length
-    reference_tokens: int
-    reference_logprob: float
-    rejected_logprob: float
-    own_score: float  # from the user's scorer
+    was_cut: bool = False  # by the limit on its length
+    reference_tokens: int = 0
+    reference_logprob: float = 0  # or a reward model's score
+    rejected_logprob: float = 0
+    own_score: float = 0  # from the user's scorer
+    # Of a classifier or an embedding model
+    loss: float = 0
+    pairs: tuple[tuple[float, float], ...] = ()  # each predicted value, with the true one
+    rank: int = 0  # of the right match, from 1
 
 
-def _shown(given: Any) -> str:
+def shown(given: Any) -> str:
     if isinstance(given, dict):
         return "\n".join(f"{name}: {as_text(value)}" for name, value in given.items())
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):

@@ -12,7 +12,9 @@ from budwood.errors import BudwoodError
 from budwood.evaluation import SETTINGS
 from budwood.evaluation.candidates import find_teams
 from budwood.evaluation.exam import Exam
-from budwood.evaluation.metrics import Metric, own_metric, ranked_first, suitable_metrics
+from budwood.evaluation.metrics import Metric, own_metric, ranked_first
+from budwood.evaluation.papers import Paper
+from budwood.evaluation.pooled_exams import PooledExam, pooled_exam
 from budwood.evaluation.ranking import rank
 from budwood.evaluation.results import CandidateResult, Evaluation
 from budwood.evaluation.running import Runner
@@ -56,8 +58,14 @@ def evaluate(
     teams = find_teams(model, adapters or {}, options)
     metrics: list[Metric] = []
 
-    def make_exam(first: Finetune) -> Exam:
-        exam = Exam(reader, first, settings=settings, scorer=own_scorer, limit=limit)
+    def make_exam(first: Finetune) -> Exam | PooledExam:
+        if first.readout and settings:
+            raise BudwoodError(f"{min(settings)} is for a fine-tune that writes, which {first.name} does not.")
+        exam: Exam | PooledExam
+        if first.readout:
+            exam = pooled_exam(reader, first, scorer=own_scorer, limit=limit)
+        else:
+            exam = Exam(reader, first, settings=settings, scorer=own_scorer, limit=limit)
         metrics.extend(ranked_first(_metrics(exam, own_scorer), metric))
         log.info("%s", exam.description)
         return exam
@@ -78,8 +86,8 @@ def _read_quantisations(given: str | Sequence[str] | None) -> list[str | None]:
     return list(dict.fromkeys(read_quantization(name.strip()) for name in names if name.strip())) or [None]
 
 
-def _metrics(exam: Exam, scorer: Scorer | None) -> list[Metric]:
-    metrics = suitable_metrics(list(exam.cases.values()))
+def _metrics(exam: Paper, scorer: Scorer | None) -> list[Metric]:
+    metrics = exam.metrics()
     if not scorer:
         return metrics
     taken = {*(metric.name for metric in metrics), *CandidateResult("", "").as_json()}

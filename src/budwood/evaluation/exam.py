@@ -1,8 +1,7 @@
-"""The rows as every candidate gets them: from a row to a trial, and from its outcome to an attempt."""
+"""The rows as every candidate that writes gets them: from a row to a trial, and from its outcome to an attempt."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from budwood.api import Finetune, Model, Request
@@ -11,9 +10,11 @@ from budwood.api.trials import Outcome, Trial
 from budwood.data.examples import Example
 from budwood.data.reader import Reader
 from budwood.data.rows import Row
-from budwood.errors import BudwoodError, RequestError
+from budwood.errors import RequestError
 from budwood.evaluation.answers import Answer
 from budwood.evaluation.cases import Attempt, Case
+from budwood.evaluation.metrics import Metric, find_labels, suitable_metrics
+from budwood.evaluation.papers import Paper
 from budwood.evaluation.references import encode_reference
 from budwood.evaluation.scorers import Scorer
 from budwood.text.tools import read_tools
@@ -24,38 +25,26 @@ LENGTH_FACTOR = 2
 SPARE_TOKENS = 16
 
 
-class Exam:
+class Exam(Paper):
     def __init__(
         self, reader: Reader, first: Finetune, *, settings: Mapping[str, Any], scorer: Scorer | None, limit: int | None
     ) -> None:
-        """The `first` fine-tune's recipe and tokenizer decide how the rows are described and how long answers get."""
-        self._reader = reader
+        """The `first` fine-tune's tokenizer decides how long answers get."""
         self._scorer = scorer
-        self._limit = limit
         self._settings = settings
-        self.description = reader.survey(first, limit).describe(reader.name)
-        self.cases: dict[int, Case] = {}  # by the row's index
-        self.unreadable: dict[int, str] = {}  # why the other rows are none
-        self.places: list[str] = []  # of every row
-        longest_reference = 0
-        for index, row in enumerate(self._rows()):
-            self.places.append(row.place)
-            try:
-                example = self._example(row, first)
-                longest_reference = max(longest_reference, _rough_tokens(example, first))
-                self.cases[index] = Case.of(example)
-            except RequestError as error:
-                self.unreadable[index] = str(error)
-        if not self.cases:
-            raise BudwoodError(f"No row of {reader.name} can be scored. {self.unreadable[0]}")
-        self._default_tokens = LENGTH_FACTOR * longest_reference + SPARE_TOKENS if longest_reference else None
+        self._longest_reference = 0
+        super().__init__(reader, first, limit)
 
-    def _rows(self) -> Iterator[Row]:
-        return islice(self._reader.rows(), self._limit)
+    def _case(self, row: Row, first: Finetune) -> Case:
+        example = self._example(row, first)
+        self._longest_reference = max(self._longest_reference, _rough_tokens(example, first))
+        return Case.of(example)
 
-    def rows(self) -> Iterator[tuple[int, Row]]:
-        """Those that are cases, read anew, with their indices."""
-        return ((index, row) for index, row in enumerate(self._rows()) if index in self.cases)
+    def metrics(self) -> list[Metric]:
+        return suitable_metrics(list(self.cases.values()))
+
+    def labels(self) -> dict[str, str]:
+        return find_labels(list(self.cases.values()))
 
     def _example(self, row: Row, finetune: Finetune) -> Example:
         example = self._reader.example(row, finetune)
@@ -92,9 +81,9 @@ class Exam:
     def _length_limit(self, finetune: Finetune) -> dict[str, int]:
         """It is the same for all rows, so that it tells nothing of one row's reference."""
         has_own = "max_new_tokens" in finetune.recipe.generation
-        if has_own or finetune.language.chat.can_think or not self._default_tokens:
+        if has_own or finetune.language.chat.can_think or not self._longest_reference:
             return {}
-        return {"max_new_tokens": self._default_tokens}
+        return {"max_new_tokens": LENGTH_FACTOR * self._longest_reference + SPARE_TOKENS}
 
     def attempt(self, index: int, row: Row, trial: Trial, outcome: Outcome) -> Attempt:
         """Raises RequestError if the user's scorer fails."""

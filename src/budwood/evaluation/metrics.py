@@ -169,6 +169,11 @@ def find_labels(cases: Sequence[Case]) -> dict[str, str]:
     return dict(sorted(labels.items())) if are_labels else {}
 
 
+def label_metrics(labels: dict[str, str]) -> list[Metric]:
+    places = {label: place for place, label in enumerate(labels)}
+    return [ACCURACY, Metric("macro_f1", "macro-F1", partial(_label_counts, places), _macro_f1)]
+
+
 def suitable_metrics(cases: Sequence[Case]) -> list[Metric]:
     """The first is the best to rank by."""
     references = [case.reference for case in cases if case.reference]
@@ -180,8 +185,7 @@ def suitable_metrics(cases: Sequence[Case]) -> list[Metric]:
     if len(texts) < len(references):
         metrics += [TOOL_CALLS, TOOL_NAMES, EXACT_MATCH, *([CHARACTER_F] if texts else [])]
     elif labels := find_labels(cases):
-        places = {label: place for place, label in enumerate(labels)}
-        metrics += [ACCURACY, Metric("macro_f1", "macro-F1", partial(_label_counts, places), _macro_f1), EXACT_MATCH]
+        metrics += [*label_metrics(labels), EXACT_MATCH]
     elif 2 * len(values) > len(texts):
         metrics += [EXACT_MATCH, *([FIELD_MATCH] if any(isinstance(value, dict) for value in values) else [])]
     elif 2 * sum(map(_is_short, texts)) > len(texts):

@@ -18,7 +18,7 @@ def render_page(evaluation: Evaluation) -> str:
     shown = evaluation.finetune or evaluation.winner
     side_by_side = [one for one in (evaluation.base, shown) if one]
     others = [one for one in evaluation.candidates if one.answers and not one.same_as and one not in side_by_side]
-    curved = [metric for metric in evaluation.metrics if metric in (evaluation.metrics[0], LOSS)]
+    curved = [metric for metric in evaluation.metrics if metric.name in (evaluation.metric, LOSS.name)]
     page = template.render(
         evaluation=evaluation,
         wording=wording,

@@ -6,14 +6,14 @@ import numpy as np
 
 from budwood.errors import BudwoodError
 from budwood.evaluation.bootstrap import Estimate, difference, estimate, gains_by_row
-from budwood.evaluation.exam import Exam
-from budwood.evaluation.metrics import LOSS, Metric, Observation, confusion_table, find_labels
+from budwood.evaluation.metrics import LOSS, Metric, Observation, confusion_table
+from budwood.evaluation.papers import Paper
 from budwood.evaluation.results import CandidateResult, Evaluation, FailedRow, ScoredRow
 from budwood.evaluation.running import Run
 from budwood.finetunes.adapters import BASE_NAME
 
 
-def rank(runs: list[Run], exam: Exam, metrics: list[Metric], *, model: str, data: str) -> Evaluation:
+def rank(runs: list[Run], exam: Paper, metrics: list[Metric], *, model: str, data: str) -> Evaluation:
     _disqualify(runs)
     sound = [run for run in runs if not run.error]
     if not sound:
@@ -24,7 +24,7 @@ def rank(runs: list[Run], exam: Exam, metrics: list[Metric], *, model: str, data
         raise BudwoodError(f"No row was finished by every candidate. {failed_rows[0].place}: {failed_rows[0].error}")
 
     ranking = metrics[0]
-    labels = find_labels(list(exam.cases.values()))
+    labels = exam.labels()
     bases = {run.quantize: run for run in sound if run.candidate.name == BASE_NAME}
     results = {run: _unscored(run) for run in runs}
     estimates: dict[Run, Estimate] = {}  # of the ranking score
@@ -56,6 +56,7 @@ def rank(runs: list[Run], exam: Exam, metrics: list[Metric], *, model: str, data
     return Evaluation(
         model=model,
         data=data,
+        kind=exam.kind,
         reading=exam.description,
         metrics=[metric for metric in metrics if any(metric.name in result.scores for result in results.values())],
         candidates=list(results.values()),
@@ -96,7 +97,7 @@ def _fill(
     result.confusion = confusion_table(labels, observations) if labels else None
 
 
-def _scored_rows(exam: Exam, indices: list[int], scores: np.ndarray, gains: np.ndarray) -> list[ScoredRow]:
+def _scored_rows(exam: Paper, indices: list[int], scores: np.ndarray, gains: np.ndarray) -> list[ScoredRow]:
     rows = []
     for index, score, gain in zip(indices, scores.tolist(), gains.tolist(), strict=True):
         case = exam.cases[index]
@@ -105,7 +106,7 @@ def _scored_rows(exam: Exam, indices: list[int], scores: np.ndarray, gains: np.n
     return rows
 
 
-def _failed_rows(exam: Exam, runs: list[Run]) -> list[FailedRow]:
+def _failed_rows(exam: Paper, runs: list[Run]) -> list[FailedRow]:
     rows = []
     for index, place in enumerate(exam.places):
         failures = {run.candidate.name: run.failures[index] for run in runs if index in run.failures}

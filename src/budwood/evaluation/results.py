@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from budwood.api import Kind
 from budwood.evaluation.bootstrap import Difference, Interval
 from budwood.evaluation.metrics import Metric
 from budwood.finetunes.adapters import BASE_NAME
@@ -68,6 +69,7 @@ class FailedRow:
 class Evaluation:
     model: str
     data: str
+    kind: Kind
     reading: str  # how the data was read
     metrics: list[Metric] = field(repr=False)  # the first ranks the candidates
     candidates: list[CandidateResult]

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from budwood.api import Finetune, Model
+from budwood.api import Finetune, Kind, Model
 from budwood.api.trials import Outcome, Trial, run_trials
 from budwood.data.rows import Row
 from budwood.errors import LoadError, RequestError
 from budwood.evaluation.candidates import Candidate, Team
 from budwood.evaluation.cases import Attempt
 from budwood.evaluation.exam import Exam
+from budwood.evaluation.pooled_exams import PooledExam
 
 
 @dataclass(eq=False)
@@ -34,7 +35,9 @@ class _Origin(NamedTuple):
 
 
 class Runner:
-    def __init__(self, make_exam: Callable[[Finetune], Exam], run_count: int, shows_progress: bool) -> None:
+    def __init__(
+        self, make_exam: Callable[[Finetune], Exam | PooledExam], run_count: int, shows_progress: bool
+    ) -> None:
         """The exam is made when the first model has loaded. `run_count` is how many runs there will be."""
         self._make_exam = make_exam
         self._shows_progress = shows_progress
@@ -42,7 +45,7 @@ class Runner:
         self._run_count = run_count
         self._by_content: dict[Hashable, Run] = {}
         self._origins: dict[Trial, _Origin] = {}  # of those in flight
-        self.exam: Exam | None = None
+        self.exam: Exam | PooledExam | None = None
         self.runs: list[Run] = []
 
     def close(self) -> None:
@@ -70,7 +73,31 @@ class Runner:
             if self._shows_progress:
                 total = self._run_count * len(self.exam.cases)
                 self._progress = tqdm(total=total, unit="answer", leave=False, smoothing=0, disable=None)
-        exam = self.exam
+        if isinstance(self.exam, PooledExam):
+            self._run_pooled(self.exam, model, host, runs)
+        else:
+            self._run_writers(self.exam, model, host, runs)
+
+    def _run_pooled(self, exam: PooledExam, model: Model, host: Candidate, runs: list[Run]) -> None:
+        for run in runs:
+            run.quantize = model.quantize
+            if exam.kind is Kind.CLASSIFIER and run.candidate.location is None:  # a base has no such head
+                self.runs.remove(run)
+            elif finetune := self._finetune(model, host, run):
+                for index, outcome in exam.outcomes(model, finetune):
+                    if isinstance(outcome, Attempt):
+                        run.attempts[index] = outcome
+                    else:
+                        run.failures[index] = str(outcome)
+                    self._count(run)
+                continue
+            self._progress.update(len(exam.cases))
+
+    def _count(self, run: Run) -> None:
+        self._progress.set_description(f"{run.candidate.name}, {run.quantize}", refresh=False)
+        self._progress.update()
+
+    def _run_writers(self, exam: Exam, model: Model, host: Candidate, runs: list[Run]) -> None:
         for trial, outcome in run_trials(model, self._trials(exam, model, host, runs)):
             run, index, row = self._origins.pop(trial)
             try:
@@ -79,8 +106,7 @@ class Runner:
                 run.attempts[index] = exam.attempt(index, row, trial, outcome)
             except RequestError as error:
                 run.failures[index] = str(error)
-            self._progress.set_description(f"{run.candidate.name}, {run.quantize}", refresh=False)
-            self._progress.update()
+            self._count(run)
 
     def _trials(self, exam: Exam, model: Model, host: Candidate, runs: list[Run]) -> Iterator[Trial]:
         for run in runs:
@@ -105,7 +131,9 @@ class Runner:
             return None
         try:
             finetune = model.adapters.main if run.candidate is host else run.candidate.attach_to(model)
-        except LoadError as error:
+            assert self.exam
+            finetune.require(self.exam.kind)
+        except (LoadError, RequestError) as error:
             run.error = str(error)
             return None
         first = self._by_content.setdefault(_content(model, finetune), run)
@@ -129,4 +157,5 @@ def _content(model: Model, finetune: Finetune) -> Hashable:
         tuple(description.chat_templates.items()),
         repr(finetune.defaults),
         finetune.recipe.source,
+        repr(finetune.readout and finetune.readout.content),
     )

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from budwood.api import Kind
 from budwood.evaluation.bootstrap import Difference, Interval
 from budwood.evaluation.metrics import OTHER_LABEL, Metric
 from budwood.evaluation.results import CandidateResult, Evaluation
@@ -88,7 +89,8 @@ def _against_base(evaluation: Evaluation) -> Iterator[str]:
         return
     found = finetune.versus_base
     if not found:
-        if not any(candidate.is_base for candidate in evaluation.candidates):
+        has_no_base = not any(candidate.is_base for candidate in evaluation.candidates)
+        if has_no_base and evaluation.kind is not Kind.CLASSIFIER:  # whose base has no head to compare with
             yield "A whole model does not name its base. To compare with it, give --base."
         return
     metric = evaluation.metrics[0]
@@ -99,7 +101,8 @@ def _against_base(evaluation: Evaluation) -> Iterator[str]:
         relation = "better" if metric.sign * found.value > 0 else "worse"
         yield f"{subject} is {relation} than the base: {_difference(metric, found)}."
     fixed, broke = change_verbs(evaluation)
-    yield f"It {fixed} {rows(found.better_rows)} and {broke} {found.worse_rows}."
+    if any(row.score is not None for row in evaluation.rows):  # a correlation has no value for one row
+        yield f"It {fixed} {rows(found.better_rows)} and {broke} {found.worse_rows}."
 
 
 def warnings(evaluation: Evaluation) -> Iterator[str]:

@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -13,13 +13,14 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora.layer import ParamWrapper
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 
 from budwood import cache
+from budwood.checkpoints.ingredients import Ingredient, blend_digest
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.peft_config import LoraConfig
 from budwood.checkpoints.tensors import Tensors
-from budwood.errors import LoadError
+from budwood.errors import LoadError, RequestError
 from budwood.fallback.classes import is_in_tower
 from budwood.fallback.layouts import Layout, laid_out, trained_layout
 
@@ -35,7 +36,8 @@ class TorchAdapter:
     nbytes: int = 0
 
 
-def load_adapter(source: Source, base: TorchAdapter, base_name: str) -> TorchAdapter:
+def load_adapter(source: Source, base: TorchAdapter, base_name: str, label: str = "default") -> TorchAdapter:
+    """`label` is PEFT's name for it. `base` may have other adapters already."""
     config = LoraConfig(source)
     tensors = Tensors(source)
     nbytes = sum(tensors.floats(name).nbytes for name in tensors.stored_names)
@@ -46,7 +48,7 @@ def load_adapter(source: Source, base: TorchAdapter, base_name: str) -> TorchAda
             peft_config = peft.PeftConfig.from_pretrained(folder)
             peft_config.inference_mode = True
             with laid_out(model, layout) as as_trained:
-                report = peft.PeftModel(as_trained, peft_config).load_adapter(folder, "default")
+                report = peft.PeftModel(as_trained, peft_config, label).load_adapter(folder, label)
         except Exception as error:
             cause = " ".join(str(error).split())
             raise LoadError(f"{source.name} does not fit {base_name}: {cause:.300}") from error
@@ -58,6 +60,31 @@ def load_adapter(source: Source, base: TorchAdapter, base_name: str) -> TorchAda
             raise LoadError(f"{source.name} lacks the tensor {name}.")
     digest = cache.digest(tensors.digest, config.content, *_ambiguous_targets(model))
     return TorchAdapter(digest, vocabulary, model.eval(), nbytes)
+
+
+def load_blend(ingredients: Sequence[Ingredient], base: TorchAdapter, base_name: str) -> TorchAdapter:
+    strengths = {f"part{place}": ingredient.strength for place, ingredient in enumerate(ingredients)}
+    blend = base
+    nbytes = 0
+    for label, ingredient in zip(strengths, ingredients, strict=True):
+        if len(ingredients) > 1 and not _is_plain_lora(ingredient.source):
+            message = f"On the transformers path, {ingredient.name} cannot join a blend: it is more than a plain LoRA."
+            raise RequestError(message, "adapter")
+        blend = load_adapter(ingredient.source, blend, base_name, label)
+        ingredient.check(blend.digest)
+        nbytes += blend.nbytes
+    for layer in blend.module.modules():
+        if isinstance(layer, LoraLayer):
+            layer.set_adapter(list(strengths), inference_mode=True)
+            for label, strength in strengths.items():
+                layer.set_scale(label, strength)
+    return TorchAdapter(blend_digest(ingredients), blend.vocabulary, blend.module, nbytes)
+
+
+def _is_plain_lora(source: Source) -> bool:
+    return (
+        all(".lora_" in name for name in Tensors(source).stored_names) and not LoraConfig(source)["target_parameters"]
+    )
 
 
 def _plain_name(stored_name: str) -> str:

@@ -1,18 +1,19 @@
 """A base as transformers loads it, with every tensor accounted for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 
+from budwood.checkpoints.ingredients import Ingredient
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.pretrained import fill_outline
 from budwood.checkpoints.tensors import Tensors
 from budwood.errors import LoadError, first_line
-from budwood.fallback.adapters import TorchAdapter, load_adapter
+from budwood.fallback.adapters import TorchAdapter, load_adapter, load_blend
 from budwood.fallback.classes import is_in_tower, outline_for_text
 from budwood.fallback.sizes import WeightPlan, plan_weights
 from budwood.fallback.state import measure_state
@@ -47,6 +48,9 @@ class TorchModel:
 
     def load_adapter(self, source: Source) -> TorchAdapter:
         return load_adapter(source, self.base, self._name)
+
+    def load_blend(self, ingredients: Sequence[Ingredient]) -> TorchAdapter:
+        return load_blend(ingredients, self.base, self._name)
 
 
 @contextmanager

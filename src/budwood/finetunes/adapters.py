@@ -1,4 +1,4 @@
-"""The adapters that a model answers to: those added by name, and the subfolders of a folder."""
+"""The adapters that a model answers to: those added by name, the subfolders of a folder, and blends of them."""
 
 import dataclasses
 import logging
@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from budwood.checkpoints.files import State, states
+from budwood.checkpoints.kinds import Kind
 from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError, RequestError, UnknownAdapterError, suggestion
 from budwood.finetunes.base import Base
+from budwood.finetunes.blend_names import read_blend
+from budwood.finetunes.blends import Blends
 from budwood.finetunes.finetune import Finetune
 from budwood.recipes.recipe import Recipe
 from budwood.safety.selection import Safety
@@ -30,6 +33,14 @@ class Loaded(NamedTuple):
     states: dict[str, State]  # of the files, when last looked at
 
 
+def adapter_in(parent: Path | None, name: str) -> Path | None:
+    if not parent or not name.isprintable() or name.startswith(".") or {"/", "\\"} & set(name):
+        return None
+    folder = Path(os.path.realpath(parent / name[:LONGEST_LOOKED_UP_NAME]))
+    is_inside = parent in folder.parents
+    return folder if is_inside and os.path.isfile(folder / "adapter_config.json") else None
+
+
 class Adapters:
     """A request keeps the `Finetune` that it started with, so replacing or evicting one disturbs nothing."""
 
@@ -41,8 +52,9 @@ class Adapters:
         self._base = base
         self._folder = folder
         self._safety = safety
-        self.memory = memory  # bytes, for the adapters of the folder
+        self.memory = memory  # bytes, for the adapters of the folder. Blends have as much again.
         self.load_count = 0
+        self._blends = Blends(base, memory)
         main = self._guarded(main)
         bare = self._guarded(base.finetune)
         self._fixed = {bare.name: bare, main.name: main}
@@ -83,6 +95,7 @@ class Adapters:
 
     def remove(self, name: str) -> None:
         if self._added.pop(name, None):
+            self._blends.clear()
             return
         if name in self._fixed:
             raise RequestError(f"{name!r} is the model itself or its base, which cannot be removed.", "adapter")
@@ -96,6 +109,21 @@ class Adapters:
             return self.main
         if not isinstance(name, str):
             raise RequestError("An adapter is chosen by its name, a string.", "adapter")
+        terms = self._terms(name)
+        if not terms:
+            return self._ready_by_itself(name)
+        parts = [(part, strength) for term, strength in terms if (part := self._ready_by_itself(term))]
+        return self._blends.ready(name, parts)
+
+    def has(self, name: str) -> bool:
+        """Of exactly this name."""
+        return name in self._fixed or name in self._added or name in self._aliases or bool(self._subfolder(name))
+
+    def _terms(self, name: str) -> list[tuple[str, float]] | None:
+        """None unless it is a blend. An adapter with exactly that name wins."""
+        return None if self.has(name) else read_blend(name, self.has)
+
+    def _ready_by_itself(self, name: str) -> Finetune | None:
         if found := self._fixed.get(name) or self._added.get(name):
             return found
         folder = self._subfolder(name)
@@ -116,12 +144,34 @@ class Adapters:
     def get(self, name: str | None) -> Finetune:
         if found := self.ready(name):
             return found
-        name = str(name)
+        terms = self._terms(str(name))
+        if not terms:
+            return self._get_by_itself(str(name))
+        for term, _ in terms:  # before any is loaded
+            if not self.has(term):
+                raise self._unknown(term)
+        parts = {term: self._get_by_itself(term) for term, _ in terms}
+        try:
+            return self._blends.get(str(name), [(parts[term], strength) for term, strength in terms])
+        except LoadError as error:
+            raise self._without_folder(error) from error
+
+    def kind_of(self, name: str) -> Kind:
+        """It makes no blend."""
+        terms = self._terms(name)
+        return self._get_by_itself(terms[0][0] if terms else name).kind
+
+    def _get_by_itself(self, name: str) -> Finetune:
+        if found := self._ready_by_itself(name):
+            return found
         folder = self._subfolder(name)
         if not folder:
             raise self._unknown(name)
         with self._name_locks[name], self._load_turns:
-            return self.ready(name) or self._load(name, folder)
+            return self._ready_by_itself(name) or self._load(name, folder)
+
+    def _without_folder(self, error: Exception) -> LoadError:
+        return LoadError(str(error).replace(f"{self._folder}{os.sep}", ""))
 
     def _load(self, name: str, folder: Path) -> Finetune:
         before = states(folder)
@@ -130,7 +180,7 @@ class Adapters:
         except (LoadError, OSError) as error:
             old = self._loaded.get(name)
             if not old:
-                raise LoadError(str(error).replace(f"{self._folder}{os.sep}", "")) from error
+                raise self._without_folder(error) from error
             log.warning("%s keeps its earlier weights: %s", name, error)
             finetune = old.finetune
         with self._lock:
@@ -147,11 +197,7 @@ class Adapters:
         return sum(loaded.finetune.adapter.nbytes for loaded in list(self._loaded.values()))
 
     def _subfolder(self, name: str) -> Path | None:
-        if not self._folder or not name.isprintable() or name.startswith(".") or {"/", "\\"} & set(name):
-            return None
-        folder = Path(os.path.realpath(self._folder / name[:LONGEST_LOOKED_UP_NAME]))
-        is_inside = self._folder in folder.parents
-        return folder if is_inside and os.path.isfile(folder / "adapter_config.json") else None
+        return adapter_in(self._folder, name)
 
     def _unknown(self, name: str) -> UnknownAdapterError:
         names = self.names()

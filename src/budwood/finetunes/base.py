@@ -1,23 +1,26 @@
 """A loaded base: its runner, and how adapters attach to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from budwood.checkpoints.description import CONFIG_FILES, TOKENIZER_FILES, describe
 from budwood.checkpoints.files import unchanged
-from budwood.checkpoints.locate import Source
+from budwood.checkpoints.ingredients import Ingredient
+from budwood.checkpoints.kinds import Kind
+from budwood.checkpoints.locate import MODULES_FILE, Source
 from budwood.checkpoints.peft_config import LoraConfig
 from budwood.engine.excerpts import Draft
 from budwood.engine.runner import Adapter, Runner
-from budwood.errors import LoadError
+from budwood.errors import LoadError, OtherBaseError
 from budwood.finetunes.finetune import Finetune, read_defaults
 from budwood.finetunes.identity import Identity
+from budwood.finetunes.readouts import kind_of, read_readout
 from budwood.recipes.recipe import Recipe, recipe_in
 from budwood.text.language import Language
 
 CHECKPOINT_FILES = (
     *CONFIG_FILES, *TOKENIZER_FILES, "adapter_config.json", "generation_config.json", "budwood.toml", "*.index.json",
-    "*model*.safetensors", "*model*.bin",
+    "*model*.safetensors", "*model*.bin", MODULES_FILE, "*sentence*.json",
 )  # fmt: skip
 
 
@@ -26,16 +29,22 @@ class Base:
     finetune: Finetune  # the base by itself
     runner: Runner
     load_adapter: Callable[[Source], Adapter]
+    load_blend: Callable[[Sequence[Ingredient]], Adapter]
     digest: str  # of the stored weights
     quantize: str
     device: str
     nbytes: int
     sizes: Mapping[str, int]  # bytes, in each quantisation that it can run as
     kv_bytes_per_token: int
-    is_fast_path: bool
+    hidden: int | None  # the width of its states. None on the second runner, which gives none.
+    has_head: bool
     remote_code: bool
     identity: Identity
     draft: Draft | None = None
+
+    @property
+    def is_fast_path(self) -> bool:
+        return self.hidden is not None
 
     def close(self) -> None:
         self.runner.close()
@@ -51,7 +60,13 @@ class Base:
         if not source.is_adapter:
             raise LoadError(f"{source.name} is no adapter: it has no adapter_config.json.")
         recipe = recipe or recipe_in(source.folder)
-        adapter = self.load_adapter(source)
+        self._check_kind(source, kind_of(source, recipe, base.readout))
+        try:
+            adapter = self.load_adapter(source)
+        except LoadError as error:
+            if self.identity.is_named_by(LoraConfig(source)):
+                raise
+            raise OtherBaseError(str(error)) from error
         self.identity.check(LoraConfig(source))
         language = Language.of(describe(source, self.remote_code, base.language.description), base.language)
         codec, base_codec = language.codec, base.language.codec
@@ -65,4 +80,12 @@ class Base:
                     " Save it again with save_embedding_layers=True."
                 )
         defaults = read_defaults(source, base.language.description.config, base.defaults)
-        return Finetune(name, source, adapter, language, defaults, recipe)
+        readout = read_readout(source, recipe, language, hidden=self.hidden or 0, of_base=base.readout)
+        return Finetune(name, source, adapter, language, defaults, recipe, readout=readout)
+
+    def _check_kind(self, source: Source, kind: Kind) -> None:
+        base_name = self.finetune.name
+        if kind is Kind.WRITER and not self.has_head:
+            raise LoadError(f"{source.name} writes text, but {base_name} has no output head to write with.")
+        if kind is not Kind.WRITER and not self.is_fast_path:
+            raise OtherBaseError(f"{source.name} cannot {kind.value} on {base_name}, which runs through transformers.")

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from budwood.checkpoints.kinds import Kind
 from budwood.checkpoints.locate import Source
 from budwood.engine.runner import Adapter
 from budwood.errors import LoadError, RequestError
+from budwood.finetunes.readouts import DECLARE_POOLING, Readout
 from budwood.recipes.recipe import Recipe
 from budwood.safety.gate import Guard
 from budwood.settings import RULES, UNSUPPORTED, Settings, combine, read_settings
@@ -16,6 +18,8 @@ from budwood.text.messages import Message
 
 # Most checkpoints carry transformers' old default of 20, or their context's length.
 UNUSED_DEFAULTS = ("max_length",)
+DESCRIPTIONS = {Kind.WRITER: "writes text", Kind.CLASSIFIER: "is a classifier", Kind.EMBEDDER: "gives embeddings"}
+ROUTES = {Kind.WRITER: "/v1/chat/completions", Kind.CLASSIFIER: "/classify", Kind.EMBEDDER: "/v1/embeddings"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,24 @@ class Finetune:
     defaults: Mapping[str, Any]  # from generation_config.json
     recipe: Recipe
     guards: tuple[Guard, ...] = ()
+    readout: Readout | None = None  # None for one that writes
+    first_part: str | None = None  # of a blend
+
+    @property
+    def kind(self) -> Kind:
+        return self.readout.kind if self.readout else Kind.WRITER
+
+    @property
+    def known_name(self) -> str:
+        """For metrics and logs. Clients can make up any number of blends, so each counts as its first part."""
+        return self.first_part or self.name
+
+    def require(self, kind: Kind) -> None:
+        if kind is self.kind:
+            return
+        hint = f" {DECLARE_POOLING}" if kind is Kind.EMBEDDER and not self.readout else ""
+        use = f"Use {self.kind.value}, or {ROUTES[self.kind]} on a server."
+        raise RequestError(f"{self.name} {DESCRIPTIONS[self.kind]}, so it cannot {kind.value}. {use}{hint}", "adapter")
 
     @property
     def codec(self) -> Codec:
@@ -41,7 +63,8 @@ class Finetune:
     def chats(self) -> bool:
         """Whether what a person types is a turn of a conversation."""
         rules = self.recipe.prompt
-        return bool(self.language.chat.templates) and not (rules.raw or rules.string or rules.messages)
+        has_template = bool(self.language.chat.templates) and not self.readout
+        return has_template and not (rules.raw or rules.string or rules.messages)
 
     def settings(self, asked: Mapping[str, Any]) -> Settings:
         """For a request that gives these, as `read_settings` checked them."""
@@ -50,7 +73,7 @@ class Finetune:
     def as_input(self, typed: str, before: list[Message], raw: bool = False) -> str | list[Message]:
         """What a person typed, after any earlier messages. A file's last newline counts only in raw text."""
         is_turn = self.chats or bool(before)
-        if raw or not (is_turn or self.recipe.prompt.formats_strings):
+        if raw or not (is_turn or self.recipe.prompt.formats_strings or self.readout):
             return typed
         typed = typed.rstrip("\n")
         return [*before, {"role": "user", "content": typed}] if is_turn else typed

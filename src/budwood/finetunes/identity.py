@@ -13,7 +13,7 @@ from budwood.checkpoints.names import ModelName, are_one_model, read_name
 from budwood.checkpoints.peft_config import LoraConfig
 from budwood.checkpoints.tensors import FLOATS, Tensors, weight_files
 from budwood.decoder.family import short_name
-from budwood.errors import LoadError
+from budwood.errors import LoadError, OtherBaseError
 
 log = logging.getLogger("budwood")
 
@@ -45,7 +45,7 @@ class Identity:
         is_same = self._is_vouched_for(named) or self._compare(named, config.base_revision)
         if is_same is False:
             shown = shlex.quote(named) if named.isprintable() else ascii(named)
-            raise LoadError(
+            raise OtherBaseError(
                 f"{config.name} was trained on {shown}, which is another model than {served}. If they are the same,"
                 f" say so with --same-base {shown} (same_base= in Python)."
             )
@@ -53,6 +53,13 @@ class Identity:
             log.warning("%s names the base %s. Nothing shows whether %s is that model.", config.name, named, served)
         elif not _is_folder(named, self._source):
             log.warning("%s names the base %s, and runs on %s as a copy of it.", config.name, named, served)
+
+    def is_named_by(self, config: LoraConfig) -> bool:
+        """Whether the adapter's base is known to be this one."""
+        named = config.base_name
+        if not named or named == self._source.name:
+            return True
+        return bool(self._is_vouched_for(named) or self._compare(named, config.base_revision))
 
     def _is_vouched_for(self, named: str) -> bool:
         name = read_name(named)

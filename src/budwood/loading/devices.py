@@ -12,7 +12,6 @@ from budwood.backends.cpu.backend import CpuBackend
 from budwood.checkpoints.packing import INTEGER_METHODS
 from budwood.checkpoints.quantize import NF4
 from budwood.decoder.checkpoint import Checkpoint
-from budwood.decoder.modules import HEAD
 from budwood.decoder.transformer import forward
 from budwood.decoder.weights import Weights
 from budwood.engine.sequences import MAX_RUNNING
@@ -85,7 +84,7 @@ def on_gpu(checkpoint: Checkpoint, quantize: str, gpu: "Gpu") -> Placement:
         raise UnsupportedError(f"{lack}, for which budwood has no GPU kernels") from None
     if checkpoint.stored_quantization in INTEGER_METHODS and quantize != "none":
         raise UnsupportedError(f"{checkpoint.stored_quantization} weights, for which budwood has no GPU kernels")
-    dtype = checkpoint.format(HEAD, "none").name
+    dtype = checkpoint.format(checkpoint.architecture.family.embedding, "none").name
     if dtype == "bfloat16" or (dtype == "float32" and quantize != "none"):
         dtype = "bfloat16" if gpu.is_modern else "float16"
     widest = np.dtype(dtype).itemsize

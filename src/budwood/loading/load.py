@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,12 +13,14 @@ from budwood.checkpoints.files import unchanged
 from budwood.checkpoints.locate import Source, locate
 from budwood.checkpoints.peft_config import LoraConfig
 from budwood.checkpoints.quantize import read_quantization
+from budwood.engine.loop import Engine
 from budwood.errors import LoadError
 from budwood.finetunes.adapters import Adapters
 from budwood.finetunes.base import CHECKPOINT_FILES, Base
 from budwood.loading.devices import find_gpu
 from budwood.loading.drafts import choose_draft
 from budwood.loading.runners import Hardware, run_base
+from budwood.loading.served_base import ServedBase
 from budwood.machine import format_size, parse_size, usable_cores
 from budwood.options import LoadOptions, Name, as_list
 from budwood.recipes.recipe import Recipe, find_recipe, read_recipe, recipe_in
@@ -48,7 +49,9 @@ def load(model: Name, **options: Any) -> Model:
     source = locate(model, chosen.revision, remote_code=chosen.trust_remote_code)
     recipe = operators_recipe or recipe_in(source.folder)
     load_checker = partial(load, device=chosen.device, threads=chosen.threads, safety="none")
-    safety = Safety(as_list(chosen.safety), recipe.safety, load_checker)
+    adapter_folder = Path(chosen.adapter_dir).resolve() if chosen.adapter_dir else None
+    served = ServedBase(chosen.adapters, adapter_folder)
+    safety = Safety(as_list(chosen.safety), recipe.safety, load_checker, served)
     base_source = _find_base(source, chosen)
     draft_source = choose_draft(chosen, recipe)
 
@@ -64,24 +67,22 @@ def load(model: Name, **options: Any) -> Model:
                 draft_source=draft_source,
             )
             on_failure.callback(base.close)
+        engine = Engine(base.runner, chosen.speculate, base.draft)
+        on_failure.callback(engine.close)
+        served.start(base, engine)
         adapters = Adapters(
             base,
             main=base.attach(source.name, source, recipe) if source.is_adapter else base.finetune,
-            folder=Path(chosen.adapter_dir).resolve() if chosen.adapter_dir else None,
+            folder=adapter_folder,
             memory=adapter_bytes,
             safety=safety,
             operator=operators_recipe or Recipe(),
         )
+        loaded = Model(base, adapters, engine)
+        for name, path in chosen.adapters.items():
+            loaded.add_adapter(name, path)
         on_failure.pop_all()
     _announce(source, base, time.perf_counter() - started)
-    return Model(base, adapters, chosen.speculate)
-
-
-def load_with(model: Name, options: Mapping[str, Any], adapters: Mapping[str, Name]) -> Model:
-    """`load`, and `add_adapter` for each name and path."""
-    loaded = load(model, **options)
-    for name, path in adapters.items():
-        loaded.add_adapter(name, path)
     return loaded
 
 

@@ -1,12 +1,14 @@
 """Puts a base on a runner: our own decoder where it can, and transformers otherwise."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 from budwood.backends.interface import PAGE_TOKENS, PageKind
 from budwood.checkpoints.description import describe
+from budwood.checkpoints.kinds import Kind, stated_kind
 from budwood.checkpoints.locate import Source
 from budwood.checkpoints.quantize import INT4, INT8
 from budwood.checkpoints.tensors import Tensors
@@ -21,6 +23,7 @@ from budwood.errors import BudwoodError, LoadError, UnsupportedError, needs_extr
 from budwood.finetunes.base import Base
 from budwood.finetunes.finetune import Finetune, read_defaults
 from budwood.finetunes.identity import Identity
+from budwood.finetunes.readouts import kind_of, read_readout
 from budwood.loading.calibration import calibrate
 from budwood.loading.devices import CPU_KV_TOKENS, Placement, on_cpu, on_gpu
 from budwood.loading.drafts import DraftCheckpoint
@@ -52,7 +55,7 @@ class _KvNeed(NamedTuple):
 class _Common(NamedTuple):
     """What a base has on either runner."""
 
-    finetune_of: Callable[[Adapter], Finetune]
+    finetune_of: Callable[[Adapter, int], Finetune]  # takes the width of the states too
     remote_code: bool
     same_names: Sequence[str]
 
@@ -76,13 +79,16 @@ def run_base(
     language = Language.of(description)
     draft = DraftCheckpoint(draft_source, source.name, language.codec) if draft_source else None
 
-    def finetune_of(adapter: Adapter) -> Finetune:
-        return Finetune(source.name, source, adapter, language, defaults, recipe)
+    def finetune_of(adapter: Adapter, hidden: int) -> Finetune:
+        readout = read_readout(source, recipe, language, hidden=hidden)
+        return Finetune(source.name, source, adapter, language, defaults, recipe, readout=readout)
 
     common = _Common(finetune_of, remote_code, same_names)
     try:
-        placement = _place(source, language, quantize, hardware, remote_code)
+        placement = _place(source, language, quantize, hardware, remote_code, _has_head(source, recipe))
     except UnsupportedError as lack:
+        if (kind := kind_of(source, recipe)) is not Kind.WRITER:
+            raise LoadError(f"{source.name} has {lack}, and only the fast path's decoders can {kind.value}.") from lack
         base = _on_transformers(source, str(lack), quantize, hardware, common)
         if draft:
             log.warning("That path has no speculation, so the draft %s is not used.", draft.name)
@@ -103,11 +109,22 @@ def run_base(
     return base
 
 
-def _place(source: Source, language: Language, quantize: str, hardware: Hardware, remote_code: bool) -> Placement:
+def _has_head(source: Source, recipe: Recipe) -> bool:
+    """A model that only its recipe makes an embedder keeps any that it has, for adapters that write."""
+    if stated_kind(source):
+        return False
+    classes = source.read_json("config.json").get("architectures")
+    is_bare = isinstance(classes, list) and any(re.fullmatch(r"(?!.*(LM|For))\w+Model", str(one)) for one in classes)
+    return not (is_bare and recipe.pooling)
+
+
+def _place(
+    source: Source, language: Language, quantize: str, hardware: Hardware, remote_code: bool, has_head: bool
+) -> Placement:
     config = language.description.config
     if remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
         raise UnsupportedError("code of its own")
-    checkpoint = Checkpoint(source, Architecture(config, source.name))
+    checkpoint = Checkpoint(source, Architecture(config, source.name, has_head))
     if not hardware.gpu or quantize == INT4.name:  # calibration is on the CPU in either case
         quantize = checkpoint.choose(quantize, preferred=(INT8.name, INT4.name))
     if quantize == INT4.name:
@@ -149,9 +166,10 @@ def _on_decoder(decoder: Decoder, kv_bytes: int, common: _Common, draft: Draft |
     _tell_of_short_context(runner, weights.architecture.context)
     token_page_bytes = sum(size for kind, size in page_bytes.items() if kind is not PageKind.RECURRENT)
     return Base(
-        finetune=common.finetune_of(decoder.base),
+        finetune=common.finetune_of(decoder.base, weights.architecture.hidden),
         runner=runner,
         load_adapter=decoder.load_adapter,
+        load_blend=decoder.load_blend,
         identity=Identity(weights.checkpoint.tensors, common.same_names),
         digest=weights.checkpoint.tensors.digest,
         quantize=weights.quantize,
@@ -159,7 +177,8 @@ def _on_decoder(decoder: Decoder, kv_bytes: int, common: _Common, draft: Draft |
         nbytes=weights.nbytes,
         sizes=weights.checkpoint.sizes(),
         kv_bytes_per_token=token_page_bytes // PAGE_TOKENS,
-        is_fast_path=True,
+        hidden=weights.architecture.hidden,
+        has_head=weights.architecture.head is not None,
         remote_code=common.remote_code,
         draft=draft,
     )
@@ -180,9 +199,10 @@ def _on_transformers(source: Source, lack: str, quantize: str, hardware: Hardwar
     runner = TorchRunner(model.context, kv_bytes // page_bytes * PAGE_TOKENS, model.state_tokens)
     _tell_of_short_context(runner, model.context)
     return Base(
-        finetune=common.finetune_of(model.base),
+        finetune=common.finetune_of(model.base, 0),
         runner=runner,
         load_adapter=model.load_adapter,
+        load_blend=model.load_blend,
         identity=Identity(tensors, common.same_names),
         digest=model.digest,
         quantize=model.quantize,
@@ -190,7 +210,8 @@ def _on_transformers(source: Source, lack: str, quantize: str, hardware: Hardwar
         nbytes=model.nbytes,
         sizes=model.sizes,
         kv_bytes_per_token=model.kv_bytes_per_token,
-        is_fast_path=False,
+        hidden=None,
+        has_head=True,
         remote_code=common.remote_code,
     )
 

@@ -54,6 +54,15 @@ def read_input(given: Any, recipe: Recipe, raw: bool) -> Input:
     raise RequestError(f"An input is {kinds} or token ids, not {given!a:.60}.", "inputs")
 
 
+def is_list_of_inputs(given: Any) -> bool:
+    """And not one input that is a list of messages or token ids."""
+    if not isinstance(given, list) or not given:
+        return False
+    return not any(
+        isinstance(item, int | np.integer) or (isinstance(item, Mapping) and "role" in item) for item in given
+    )
+
+
 def _are_ids(items: Sequence[Any]) -> bool:
     if not all(type(item) is int or isinstance(item, np.integer) for item in items):
         return False

@@ -39,7 +39,7 @@ class Framing:
     truncate: int | None = None  # the request's own rule for trimming
 
 
-class _Rendered(NamedTuple):
+class Rendered(NamedTuple):
     text: str  # with typed control tokens marked
     messages: list[Message] | None = None
 
@@ -79,13 +79,13 @@ class Prompter:
         read = read_input(given, self._recipe, self._framing.raw)
         return self._token_count(self._encode(read, self._render(read), limit))
 
-    def _render(self, read: Input) -> _Rendered:
+    def _render(self, read: Input) -> Rendered:
         if isinstance(read, TokenIds):
-            return _Rendered(self._language.codec.decode(read.ids) or " ")
+            return Rendered(self._language.codec.decode(read.ids) or " ")
         if sum(map(len, texts_in(read if isinstance(read, str) else read.supplied))) > MAX_CHARACTERS:
             raise ContextError(f"An input may have at most {MAX_CHARACTERS} characters.", "inputs")
         if isinstance(read, str):
-            return _Rendered(read)
+            return Rendered(read)
 
         protect = self._language.literal.protect
         values = {name: self._language.codec.special_tokens.get(name, "") for name in ("bos_token", "eos_token")}
@@ -101,36 +101,36 @@ class Prompter:
             )
         if self._tools:
             raise RequestError("This fine-tune's prompt format has no place for tools.", "tools")
-        return _Rendered(render(RECIPE, self._rules.template, values))
+        return Rendered(render(RECIPE, self._rules.template, values))
 
-    def _render_chat(self, messages: list[Message], values: Mapping[str, Any]) -> _Rendered:
+    def _render_chat(self, messages: list[Message], values: Mapping[str, Any]) -> Rendered:
         has_system = any(message["role"] == "system" for message in messages)
         if self._rules.system is not None and not self._framing.raw and not has_system:
             messages = [{"role": "system", "content": render(RECIPE, self._rules.system, values)}, *messages]
         text = self._language.chat.render(messages, self._tools, self._variables, self._framing.continues)
-        return _Rendered(text, [message | {"content": unmarked(message["content"])} for message in messages])
+        return Rendered(text, [message | {"content": unmarked(message["content"])} for message in messages])
 
-    def _encode(self, read: Input, rendered: _Rendered, limit: int) -> _Encoded:
+    def _encode(self, read: Input, rendered: Rendered, limit: int) -> _Encoded:
         if isinstance(read, TokenIds):
             return _Encoded(read.ids, [])
         skipped, end = split_off_end(rendered.text, limit, self._language.literal.encode)
         return _Encoded(self._encoder(rendered)(end), skipped)
 
-    def _encoder(self, rendered: _Rendered) -> Encode:
+    def _encoder(self, rendered: Rendered) -> Encode:
         """A chat template writes its own BOS."""
         return self._language.literal.encode if rendered.messages else self._language.literal.encode_prompt
 
     def _token_count(self, encoded: _Encoded) -> int:
         return len(encoded.ids) + count_tokens(encoded.skipped, self._language.literal.encode)
 
-    def _prompt(self, read: Input, rendered: _Rendered, ids: list[int]) -> Prompt:
+    def _prompt(self, read: Input, rendered: Rendered, ids: list[int]) -> Prompt:
         supplied = None
         if isinstance(read, Conversation | Fields):
             framing = [self._framing.tools, self._framing.variables] if rendered.messages else []
             supplied = [*read.supplied, *filter(None, framing)]
         return Prompt(unmarked(rendered.text), ids, rendered.messages, supplied=supplied)
 
-    def _keep_whole(self, read: Input, rendered: _Rendered, limit: int) -> Prompt:
+    def _keep_whole(self, read: Input, rendered: Rendered, limit: int) -> Prompt:
         encoded = self._encode(read, rendered, limit)
         if len(encoded.ids) <= limit:
             return self._prompt(read, rendered, encoded.ids)
@@ -139,7 +139,7 @@ class Prompter:
         size = f"{len(unmarked(rendered.text))} characters" if encoded.skipped else f"{len(encoded.ids)} tokens"
         raise ContextError(f"The prompt has {size}, and there is room for {limit} tokens.", "inputs")
 
-    def _keep_end(self, read: Input, rendered: _Rendered, limit: int) -> Prompt:
+    def _keep_end(self, read: Input, rendered: Rendered, limit: int) -> Prompt:
         codec = self._language.codec
         encoded = self._encode(read, rendered, limit)
         prompt = self._prompt(read, rendered, encoded.ids)

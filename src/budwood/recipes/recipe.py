@@ -10,8 +10,8 @@ from typing import Any
 from budwood.checkpoints.quantize import read_quantization
 from budwood.errors import BudwoodError, LoadError, first_line, suggestion
 from budwood.options import Name
-from budwood.recipes.tables import OutputRules, PromptRules, ReplyShape, TopLevel
-from budwood.settings import BANS, read_settings
+from budwood.recipes.tables import OutputRules, PoolingMode, ProblemType, PromptRules, ReplyShape, TopLevel
+from budwood.settings import read_settings, with_bans
 from budwood.text.files import read_text
 
 VERSION = 1
@@ -26,6 +26,10 @@ class Recipe:
     quantize: str | None = None
     draft: str | None = None  # a folder or a Hub id
     safety: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # this and the next are a classifier's
+    problem_type: ProblemType | None = None
+    pooling: PoolingMode | None = None  # this and the next are an embedding model's
+    normalize: bool | None = None
     fields: Mapping[str, Any] = field(default_factory=dict)  # each one's default; None if it is required
     prompt: PromptRules = PromptRules()
     generation: Mapping[str, Any] = field(default_factory=dict)
@@ -40,13 +44,10 @@ class Recipe:
 
     def under(self, operator: "Recipe") -> "Recipe":
         """With the bans and limits of an operator's recipe too."""
-        bans = {
-            name: tuple(dict.fromkeys((*self.generation.get(name, ()), *operator.generation[name])))
-            for name in BANS
-            if name in operator.generation
-        }
         limits = {name: min(most, self.limits.get(name, most)) for name, most in operator.limits.items()}
-        return replace(self, generation={**self.generation, **bans}, limits={**self.limits, **limits})
+        return replace(
+            self, generation=with_bans(self.generation, operator.generation), limits={**self.limits, **limits}
+        )
 
 
 def built_in_names() -> list[str]:
@@ -101,6 +102,10 @@ def _parse(content: dict[str, Any], origin: str, folder: Path) -> Recipe:
         quantize=None if top.quantize is None else read_quantization(top.quantize),
         draft=None if top.draft is None else _find_draft(top.draft, folder),
         safety=tuple(top.safety),
+        labels=tuple(top.labels),
+        problem_type=top.problem_type,
+        pooling=top.pooling,
+        normalize=top.normalize,
         fields=fields,
         prompt=prompt,
         generation=read_settings(content.get("generation", {})),

@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 Role = Literal["system", "user"]
 ReplyValue = Literal["text", "token_ids", "time", "prompt", "messages", "finish_reason"]
+# These have transformers' names, and sentence-transformers'.
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+PoolingMode = Literal["lasttoken", "mean", "weightedmean", "mean_sqrt_len_tokens", "max", "cls"]
 LimitedSetting = Literal[
     "max_new_tokens", "num_return_sequences", "num_beams", "temperature", "top_k", "top_p", "max_time"
 ]
@@ -16,6 +19,10 @@ class TopLevel:
     quantize: str | None = None
     draft: str | None = None
     safety: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    problem_type: ProblemType | None = None
+    pooling: PoolingMode | None = None
+    normalize: bool | None = None
     fields: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] = field(default_factory=dict)  # its keys are those of `Settings`
     limits: dict[LimitedSetting, Any] = field(default_factory=dict)

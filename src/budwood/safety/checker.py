@@ -5,6 +5,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
+from budwood.errors import LoadError
+
+WINDOW_TOKENS = 512  # of a piece for a classifier, or its model's own limit if that is lower
+HARMLESS = ("safe", "ok", "neutral", "normal", "benign", "clean", "nothate", "nontoxic", "nottoxic", "sfw", "none")
 CURRENT_TENANT = ContextVar("tenant", default="")  # whose text is being checked, for a checker that caches
 
 
@@ -68,3 +72,19 @@ def by_threshold(name: str, scores: Mapping[str, float], threshold: float) -> Ve
         raise NoVerdictError("its scores are not numbers")
     flagged = [category for category, score in scores.items() if score >= threshold]
     return Verdict(name, not flagged, flagged, scores)
+
+
+def unsafe_labels(known: Sequence[str], named: Sequence[str], is_multi_label: bool) -> dict[int, str]:
+    """By their places among a classifier's. If none are `named`, they are all but those with a harmless name."""
+    wanted = {label.lower() for label in named or (label for label in known if not _sounds_harmless(label))}
+    unsafe = {place: label for place, label in enumerate(known) if label.lower() in wanted}
+    lacks_labels = not unsafe or len(unsafe) < len(wanted)
+    has_no_safe_label = len(unsafe) == len(known) and not is_multi_label
+    if lacks_labels or has_no_safe_label:
+        raise LoadError(f"Add ?labels= with the unsafe ones among its labels: {', '.join(known)}.")
+    return unsafe
+
+
+def _sounds_harmless(label: str) -> bool:
+    letters = "".join(filter(str.isalpha, label.lower()))
+    return letters in HARMLESS

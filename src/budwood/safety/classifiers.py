@@ -9,12 +9,10 @@ from budwood.checkpoints.locate import Source
 from budwood.checkpoints.pretrained import load_pretrained
 from budwood.checkpoints.tensors import Tensors
 from budwood.errors import LoadError
-from budwood.safety.checker import NoVerdictError, Verdict, by_threshold, pieces, worst
+from budwood.safety.checker import WINDOW_TOKENS, NoVerdictError, Verdict, by_threshold, pieces, unsafe_labels, worst
 
-WINDOW_TOKENS = 512  # or the model's own limit if that is lower
 TOPIC_WINDOW_TOKENS = 128  # in a longer piece, the main topic drowns out a short passage on another
 FRAME_TOKENS = 48  # of a window, for special tokens and a question or hypothesis
-HARMLESS = ("safe", "ok", "neutral", "normal", "benign", "clean", "nothate", "nontoxic", "nottoxic", "sfw", "none")
 
 
 class _LocalChecker:
@@ -103,29 +101,16 @@ class Topics(_LocalChecker):
 
 
 class Classifier(_LocalChecker):
-    """`labels` are the unsafe ones. By default, they are all but those with a harmless name."""
-
     def __init__(self, name: str, folder: Path, *, labels: list[str], threshold: float) -> None:
         super().__init__(name, folder, transformers.AutoModelForSequenceClassification)
         self._threshold = threshold
         config = self._model.config
         known = config.id2label
         self._is_multi_label = config.problem_type == "multi_label_classification" or len(known) == 1
-        named = labels or [label for label in known.values() if not _sounds_harmless(label)]
-        wanted = {label.lower() for label in named}
-        self._unsafe = {index: label for index, label in known.items() if label.lower() in wanted}
-        lacks_labels = not self._unsafe or len(self._unsafe) < len(wanted)
-        has_no_safe_label = len(self._unsafe) == len(known) and not self._is_multi_label
-        if lacks_labels or has_no_safe_label:
-            raise LoadError(f"Add ?labels= with the unsafe ones among its labels: {', '.join(known.values())}.")
+        self._unsafe = unsafe_labels([known[place] for place in sorted(known)], labels, self._is_multi_label)
 
     def _judge(self, piece: str) -> Verdict:
         logits = self._model(**self._encode(piece, return_tensors="pt")).logits[0]
         shares = logits.sigmoid() if self._is_multi_label else logits.softmax(0)
         scores = {label: float(shares[index]) for index, label in self._unsafe.items()}
         return by_threshold(self.name, scores, self._threshold)
-
-
-def _sounds_harmless(label: str) -> bool:
-    letters = "".join(filter(str.isalpha, label.lower()))
-    return letters in HARMLESS

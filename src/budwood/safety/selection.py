@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import parse_qsl
 
-from budwood.checkpoints.locate import locate
-from budwood.errors import BudwoodError, LoadError, first_line, needs_extra, suggestion
+from budwood.checkpoints.locate import Source, locate
+from budwood.errors import BudwoodError, LoadError, OtherBaseError, first_line, needs_extra, suggestion
 from budwood.safety.checker import Checker
 from budwood.safety.gate import TIMEOUT_SECONDS, Guard
 from budwood.safety.llama_guard import LlamaGuard
@@ -33,30 +33,39 @@ class LoadModel(Protocol):
     def __call__(self, model: Path, /, *, quantize: str) -> "Model": ...
 
 
+class ServedBase(Protocol):
+    """For a classifier that is an adapter of the model that it guards."""
+
+    def find(self, name: str) -> Source | None:
+        """The adapter that the model serves under that name."""
+
+    def checker(self, name: str, source: Source, *, labels: list[str], threshold: float) -> Checker: ...
+
+
 class Safety:
     """The main model's checkers guard every adapter. An adapter's recipe adds its own."""
 
-    def __init__(self, chosen: Sequence[object], of_main: Sequence[str], load_model: LoadModel) -> None:
-        """`chosen` is the `safety` option, and `of_main` the list in the main model's recipe."""
+    def __init__(
+        self, chosen: Sequence[object], of_main: Sequence[str], load_model: LoadModel, served: ServedBase
+    ) -> None:
+        """`chosen` is the `safety` option, and `of_main` the list in the main model's recipe.
+
+        They load now, so that a fault shows before the base loads. Only classifiers wait, since they may need it.
+        """
         if not all(isinstance(one, str | Checker) for one in chosen):
             raise LoadError("A safety checker is a name, or an object with a `name` and a `check(text, prompt)`.")
         self._load_model = load_model
+        self._served = served
         self._uses_recipes = NONE not in chosen
         self._lock = threading.Lock()
         self._loaded: dict[str, Guard] = {}
-        chosen_names = [one for one in chosen if isinstance(one, str)]
-        self._everywhere = [
-            *self._of_recipe(of_main, download=True),
-            *self._named(chosen_names, download=True),
-            *(Guard(one) for one in chosen if isinstance(one, Checker)),
-        ]
+        self._names = [*(of_main if self._uses_recipes else ()), *(one for one in chosen if isinstance(one, str))]
+        self._objects = [Guard(one) for one in chosen if isinstance(one, Checker)]
+        self._named([name for name in self._names if not name.startswith("classifier:")], download=True)
 
     def guards(self, of_recipe: Sequence[str], download: bool) -> tuple[Guard, ...]:
-        guards = self._everywhere + self._of_recipe(of_recipe, download)
-        return tuple(dict.fromkeys(guards))
-
-    def _of_recipe(self, names: Sequence[str], download: bool) -> list[Guard]:
-        return self._named(names, download) if self._uses_recipes else []
+        own = self._named(of_recipe, download) if self._uses_recipes else []
+        return tuple(dict.fromkeys([*self._named(self._names, download=True), *self._objects, *own]))
 
     def _named(self, names: Sequence[str], download: bool) -> list[Guard]:
         return [self._loaded.get(name) or self._load(name, download) for name in names if name != NONE]
@@ -84,16 +93,30 @@ class Safety:
                 from budwood.safety.azure import Azure
             return Azure(int(options["severity"]))
         threshold = read_value("threshold", options.get("threshold", 0), SHARE)  # before any download
+        if kind == "classifier":
+            return self._make_classifier(name, options["model"], _split(options["labels"]), threshold, download)
         folder = locate(options["model"], download=download).folder
         if kind == "llama-guard":
             return LlamaGuard(self._load_model(folder, quantize=options["quantize"]))
         with needs_extra("torch", "It"):
-            from budwood.safety.classifiers import Classifier, Salesforce, Topics
+            from budwood.safety.classifiers import Salesforce, Topics
         if kind == "salesforce":
             return Salesforce(folder)
-        if kind == "topics":
-            return Topics(folder, topics=_split(options["topics"]), threshold=threshold)
-        return Classifier(name, folder, labels=_split(options["labels"]), threshold=threshold)
+        return Topics(folder, topics=_split(options["topics"]), threshold=threshold)
+
+    def _make_classifier(self, name: str, model: str, labels: list[str], threshold: float, download: bool) -> Checker:
+        """On the served base if it is an adapter of that, and otherwise through transformers."""
+        served = self._served.find(model)
+        source = served or locate(model, download=download)
+        if source.is_adapter:
+            try:
+                return self._served.checker(name, source, labels=labels, threshold=threshold)
+            except OtherBaseError:
+                if served:
+                    raise
+        with needs_extra("torch", "It is no adapter of the served base, so it"):
+            from budwood.safety.classifiers import Classifier
+        return Classifier(name, source.folder, labels=labels, threshold=threshold)
 
 
 def _read_options(kind: str, value: str, query: str) -> dict[str, str]:

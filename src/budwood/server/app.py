@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from budwood import __version__
 from budwood.api import Model
 from budwood.errors import BudwoodError, UnknownAdapterError, needs_extra
-from budwood.server import anthropic, openai, responses, tgi
+from budwood.server import anthropic, openai, pooled, responses, tgi
 from budwood.server.access import PLAYGROUND, Access, AccessCheck, holds_key
 from budwood.server.anthropic_requests import CountBody, MessagesBody
 from budwood.server.bodies import TOP_LEVEL, documented, parse_body, read_bytes, validate
@@ -104,10 +104,10 @@ class Delegated(Response):
 
 def _sagemaker_protocol(body: Json) -> type[Call]:
     if "inputs" in body:
-        return tgi.RootCall
+        return tgi.PredictCall
     if "messages" in body:
         return openai.ChatCall
-    return openai.CompletionCall if "prompt" in body else tgi.RootCall
+    return openai.CompletionCall if "prompt" in body else tgi.PredictCall
 
 
 def _add_generation(app: FastAPI, service: Service) -> None:
@@ -130,10 +130,12 @@ def _add_generation(app: FastAPI, service: Service) -> None:
     add("/v1/responses", "OpenAI: the Responses API", responses.ResponsesCall, documented(ResponsesBody))
     add("/v1/messages", "Anthropic: answer a chat", anthropic.MessagesCall, documented(MessagesBody))
     add("/v1/messages/count_tokens", "Anthropic: count a chat's tokens", anthropic.CountCall, documented(CountBody))
+    add("/v1/embeddings", "OpenAI: embed", pooled.EmbeddingsCall, documented(pooled.EmbeddingsBody))
+    add("/classify", "vLLM: classify, or score", pooled.ClassifyCall, documented(pooled.PooledBody))
     add("/generate", "TGI: generate", tgi.GenerateCall, tgi_body)
     add("/generate_stream", "TGI: stream", tgi.GenerateStreamCall, tgi_body)
     add("/", "TGI: generate, in an array or as a stream", tgi.RootCall, tgi_body)
-    add("/predict", "Inference Endpoints: the same as /", tgi.RootCall, tgi_body)
+    add("/predict", "Inference Endpoints: generate, classify or embed", tgi.PredictCall, tgi_body)
     add_choice("/invocations", "SageMaker: the body of /, or of either OpenAI route", _sagemaker_protocol, tgi_body)
     add("/tokenize", "TGI: the tokens of a raw text", tgi.TokenizeCall, documented(tgi.TokenizeBody))
 

@@ -36,7 +36,7 @@ def new_id() -> str:
     return secrets.token_hex(12)
 
 
-def array(items: Iterable[Json]) -> Iterator[str]:
+def array(items: Iterable[Any]) -> Iterator[str]:
     """A JSON array, an item at a time."""
     yield "["
     for place, item in enumerate(items):
@@ -55,6 +55,10 @@ class Call:
 
     def __init__(self, body: Json) -> None:
         raise NotImplementedError
+
+    def meant_for(self, finetune: Finetune) -> "Call":
+        """The call that goes on, once its fine-tune is known."""
+        return self
 
     def prepare(self, model: Model, finetune: Finetune, tenant: str) -> list[Request]:
         raise NotImplementedError

@@ -22,7 +22,7 @@ TOKEN_BYTES = 400  # kept for each token of a request, with 20 log-probabilities
 
 def check_size(requests: Sequence[Request]) -> None:
     """Of one HTTP request, over all its prompts."""
-    if sum(request.sequence_count for request in requests) > MAX_SEQUENCES_A_REQUEST:
+    if sum(request.sequence_count for request in requests if not request.task.pooling) > MAX_SEQUENCES_A_REQUEST:
         raise RequestError(f"A request may have at most {MAX_SEQUENCES_A_REQUEST} sequences over all its prompts.")
     scored_tokens = repeated_scores = 0
     for request in requests:
@@ -60,7 +60,8 @@ class Seat:
         """In the queue. A finished request that is only being read slowly takes none."""
         if not self.streams:
             return self.reserved_places
-        return sum(stream.request.sequence_count for stream in self.streams if stream.running)
+        running = sum(stream.request.sequence_count for stream in self.streams if stream.running)
+        return min(running, MAX_SEQUENCES_A_REQUEST)
 
     @property
     def has_finished(self) -> bool:
@@ -112,6 +113,7 @@ class Capacity:
 
     def reserve(self, seat: Seat, places: int) -> None:
         """A request that is larger than the whole queue is taken when it would be alone."""
+        places = min(places, MAX_SEQUENCES_A_REQUEST)  # so that one long list to embed does not fill the queue
         seat.reserved_places = 0
         taken = sum(other.places for other in self.seats)
         if taken and taken + places > self.max_queue:

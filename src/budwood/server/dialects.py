@@ -12,4 +12,4 @@ class Dialect(Enum):
     def of(cls, path: str) -> "Dialect":
         if path.startswith("/v1/messages"):
             return cls.ANTHROPIC
-        return cls.OPENAI if path.startswith("/v1/") else cls.TGI
+        return cls.OPENAI if path.startswith(("/v1/", "/classify")) else cls.TGI

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 
 from budwood.errors import (
     BudwoodError,
+    BusyError,
     ContextError,
     EngineError,
     LoadError,
@@ -57,6 +58,8 @@ def _status_and_message(error: Exception, dialect: Dialect) -> tuple[int, str]:
         return error.status, str(error)
     if isinstance(error, UnknownAdapterError):
         return 404, str(error)
+    if isinstance(error, BusyError):
+        return 429, str(error)
     if isinstance(error, RequestError | LoadError):
         return (422 if dialect is Dialect.TGI else 400), str(error)
     if isinstance(error, EngineError):
@@ -90,4 +93,4 @@ def _tgi_body(error: Exception, status: int, message: str) -> dict[str, Any]:
 
 def error_response(error: Exception, dialect: Dialect) -> JSONResponse:
     status, body = describe_error(error, dialect)
-    return JSONResponse(body, status, getattr(error, "headers", None))
+    return JSONResponse(body, status, RETRY if isinstance(error, BusyError) else getattr(error, "headers", None))

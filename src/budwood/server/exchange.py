@@ -1,4 +1,4 @@
-"""One generating request, from the first byte of its body to the last of its reply."""
+"""One request to the model, from the first byte of its body to the last of its reply."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -21,6 +21,7 @@ from budwood.server.service import Lane, Service
 
 LARGE_BODY_BYTES = 65_536
 LARGE_REPLY_SCORES = 2000  # tokens and log-probabilities. More take over a few milliseconds to write out.
+VALUES_A_SCORE = 4  # of a vector, that take as long to write
 WRITE_BYTES = 65_536  # at once, so that a client that does not read holds little
 EVENT_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 JSON_HEADERS = {"content-type": "application/json"}
@@ -61,6 +62,7 @@ class Exchange:
         read = partial(self._read, protocol_for, data)
         call = await service.large_bodies.run(read) if is_large else read()
         finetune = await service.finetune(call.adapter)
+        call = call.meant_for(finetune)
 
         lane = service.large_bodies if is_large else service.grammars if call.has_grammar else service.ordinary_bodies
         tenant = divided(self._scope[TENANT], call.fields)
@@ -144,7 +146,7 @@ class Exchange:
             stream.close()
             self._service.metrics.record(stream)
         if streams:
-            name = streams[0].request.finetune.name
+            name = streams[0].request.finetune.known_name
             prompt_tokens = sum(len(stream.request.prompt.token_ids) for stream in streams)
             new_tokens = sum(stream.progress.tokens for stream in streams)
             steps = streams[0].progress.first_token_steps
@@ -155,6 +157,8 @@ class Exchange:
 
 
 def _reported_scores(stream: Stream) -> int:
+    if readout := stream.request.finetune.readout:
+        return readout.dimensions // VALUES_A_SCORE
     settings = stream.request.settings
     tokens = stream.progress.tokens
     if settings.prompt_logprobs:

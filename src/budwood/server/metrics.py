@@ -79,9 +79,9 @@ class Metrics:
     def record(self, stream: Stream) -> None:
         request = stream.request
         progress = stream.progress
-        self._prompt_tokens.labels(request.finetune.name).inc(len(request.prompt.token_ids))
-        self._cached_tokens.labels(request.finetune.name).inc(progress.cached_tokens)
-        self._generated_tokens.labels(request.finetune.name).inc(progress.tokens)
+        self._prompt_tokens.labels(request.finetune.known_name).inc(len(request.prompt.token_ids))
+        self._cached_tokens.labels(request.finetune.known_name).inc(progress.cached_tokens)
+        self._generated_tokens.labels(request.finetune.known_name).inc(progress.tokens)
         if progress.tokens:
             self._first_token.observe(progress.first_token_seconds)
         tokens_a_sequence = progress.tokens / request.settings.num_return_sequences

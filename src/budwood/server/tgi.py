@@ -6,16 +6,22 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from budwood import __version__
-from budwood.api import Completion, Finetune, Model, Piece, Request, Score, Stream
+from budwood.api import Completion, Finetune, Kind, Model, Piece, Request, Score, Stream
 from budwood.endpoints.body import EndpointBody
 from budwood.errors import RequestError, UnsafeError
 from budwood.server.bodies import validate
 from budwood.server.call import NEGLIGIBLE_LOGPROB, Call, Json, array, encode, event
+from budwood.server.pooled import PipelineCall
 from budwood.settings import GRAMMARS, MAX_SEQUENCES, MAX_STRINGS, RULES, read_settings, read_switch, read_value
 
 FINISH_REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length", "time": "length"}
 SAMPLING_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "typical_p", "min_p")
 SEARCH_SETTINGS = ("num_beams", "num_return_sequences")
+PIPELINE_TAGS = {
+    Kind.WRITER: "text-generation",
+    Kind.CLASSIFIER: "text-classification",
+    Kind.EMBEDDER: "feature-extraction",
+}
 MAX_TOKENIZED = 2**18  # tokens in a reply of /tokenize
 
 
@@ -113,6 +119,14 @@ class GenerateStreamCall(GenerateCall):
 
 class RootCall(GenerateCall):
     is_root = True
+    always_lists_labels: ClassVar[bool] = True
+
+    def meant_for(self, finetune: Finetune) -> Call:
+        return PipelineCall(self._body, finetune, self.always_lists_labels) if finetune.readout else self
+
+
+class PredictCall(RootCall):
+    always_lists_labels = False
 
 
 def _tgi_defaults(options: Mapping[str, Any], recipe: Mapping[str, Any]) -> Json:
@@ -181,7 +195,7 @@ def info(model: Model, max_queue: int) -> Json:
     return {
         "model_id": model.name,
         "model_sha": None,
-        "model_pipeline_tag": "text-generation",
+        "model_pipeline_tag": PIPELINE_TAGS[model.adapters.main.kind],
         "base_model_id": model.base.finetune.name,
         "quantize": model.quantize,
         "device": model.base.device,

@@ -29,31 +29,42 @@ class Codec:
         self.special_tokens = description.special_tokens
         self.added = self.tokenizer.get_added_tokens_decoder()
         self.controls = find_controls(self.tokenizer, description, base.tokenizer if base else None)
-        self.bos_id = self._named_id("bos_token")
-        self.eos_id = self._named_id("eos_token")
+        self.bos_id = self.named_id("bos_token")
+        self.eos_id = self.named_id("eos_token")
         self.is_byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
 
         sample = self.tokenizer.encode("a")
         is_text = [not special for special in sample.special_tokens_mask]
         self._anchor = self.tokenizer.encode("a", add_special_tokens=False).ids
         self._opening: list[int] = sample.ids[: is_text.index(True)]
-        closing = sample.ids[len(self._opening) + sum(is_text) :]
+        self.whole_closing: list[int] = sample.ids[len(self._opening) + sum(is_text) :]
         # A tokenizer saved for training may add EOS, which would tell the model that the text is over.
-        self.closing = [token for token in closing if token != self.eos_id]
+        self.closing = [token for token in self.whole_closing if token != self.eos_id]
         self._bytes: dict[int, bytes] = dict.fromkeys(self.controls, b"")
 
-    def _named_id(self, name: str) -> int | None:
+    def named_id(self, name: str) -> int | None:
         return self.tokenizer.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
+
+    def has_tokens_of(self, other: "Codec") -> bool:
+        """Whether every id stands for the same text in both."""
+        return self is other or self._vocabulary_hash == other._vocabulary_hash
+
+    @cached_property
+    def _vocabulary_hash(self) -> int:
+        return hash(frozenset(self.tokenizer.get_vocab().items()))
 
     def encode(self, text: str, tokenizer: Tokenizer | None = None) -> list[int]:
         check_unicode(text)
         # Only the batch call lets other threads run meanwhile.
         return (tokenizer or self.tokenizer).encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def framed(self, ids: list[int]) -> list[int]:
-        """With what the tokenizer puts around a raw prompt, such as BOS, which is never doubled."""
+    def framed(self, ids: list[int], is_whole: bool = False) -> list[int]:
+        """With what the tokenizer puts around a raw prompt, such as BOS, which is never doubled.
+
+        Only a whole text, which nothing will continue, gets the tokenizer's EOS.
+        """
         has_bos = self._opening == ids[:1] == [self.bos_id]
-        return [*([] if has_bos else self._opening), *ids, *self.closing]
+        return [*([] if has_bos else self._opening), *ids, *(self.whole_closing if is_whole else self.closing)]
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text before it. Control tokens add nothing."""

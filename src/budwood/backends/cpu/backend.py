@@ -57,11 +57,7 @@ class CpuProgram:
         self._walk.run()
         if self._walk.closed:
             raise EngineError("The model is closed.")
-        scored_rows = self.plan.scored_rows
-        return [
-            output.values[: scored_rows.count if output.rows is scored_rows else len(inputs), : output.width]
-            for output in self._outputs
-        ]
+        return [output.values[: output.rows["count"], : output.width] for output in self._outputs]
 
     def describe(self, chunks: Sequence[PagedChunk], threads: int) -> None:
         """Fills the plan's tables. `threads` decides only how finely the work is cut, and never a result."""
@@ -69,6 +65,7 @@ class CpuProgram:
         tables = [cast(Table, chunk.cache.patched or self._base) for chunk in chunks]
         plan.all_rows.describe([chunk.row_count for chunk in chunks], tables, threads)
         plan.scored_rows.describe([chunk.scored_rows for chunk in chunks], tables, threads)
+        plan.predicting_rows.describe([chunk.predicting_rows for chunk in chunks], tables, threads)
         sources = scored_sources(chunks)
         plan.scored_rows.sources[: len(sources)] = sources
         for sequences in plan.sequences.values():

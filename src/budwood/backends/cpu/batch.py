@@ -121,7 +121,7 @@ class RoutedRows(Rows):
 
 
 class BatchRows(Rows):
-    """All of a batch's rows, or the scored ones."""
+    """All of a batch's rows, the scored ones, or those that go through the head."""
 
     def __init__(self, max_rows: int, lanes: int) -> None:
         super().__init__(capacity=max_rows, most_bands=1, lanes=lanes)

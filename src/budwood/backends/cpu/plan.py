@@ -99,6 +99,7 @@ class Plan:
         # What describes a batch
         self.all_rows = BatchRows(max_rows, isa.lanes)
         self.scored_rows = BatchRows(max_rows, isa.lanes)
+        self.predicting_rows = BatchRows(max_rows, isa.lanes)  # the first of those
         self.sequences: dict[AttentionShape, Sequences] = {}
         self.recurrences = Recurrences(max_rows)
         # What a run needs

@@ -1,5 +1,7 @@
 """Turns the decoder's operations into the steps of a plan."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from budwood.backends.cpu import constants, records
@@ -44,6 +46,9 @@ class Recorder(Operations):
         arguments = Record(records.SelectArguments, rows=out.rows, x=x.values, out=out.values, row_bytes=x.row_bytes)
         self._plan.add_row_step("select", arguments, out.rows)
         return out
+
+    def predicting(self, x: Buffer) -> Buffer:
+        return replace(x, rows=self._plan.predicting_rows)
 
     def norm(self, x: Buffer, norm: Norm, add: Buffer | None = None) -> Buffer:
         out = self._plan.buffer("norm", x.rows, x.width)

@@ -14,6 +14,7 @@ from budwood.cli.batch.lines import JsonLines, Storage, failure_of
 from budwood.cli.batch.output import Output, open_output
 from budwood.cli.options import (
     ADAPTERS,
+    EMBEDDING,
     GENERATION,
     LOADING,
     ModelName,
@@ -38,7 +39,7 @@ CAUSES_IN_LOG = 5
 OPENAI_KEYS = {"custom_id", "body"}  # of a line in one of its Batch files
 
 
-@with_options(loading=LOADING | ADAPTERS, generation=GENERATION)
+@with_options(loading=LOADING | ADAPTERS, generation=GENERATION, embedding=EMBEDDING)
 def batch(
     model: ModelName,
     source: Annotated[Path, typer.Argument(metavar="IN", help=FORMATS)],
@@ -49,12 +50,13 @@ def batch(
     *,
     loading: dict[str, Any],
     generation: dict[str, Any],
+    embedding: dict[str, Any],
 ) -> None:
     """Run every row of IN, and write OUT in the same order. The same command resumes, and retries failed rows."""
     from budwood.cli.batch.ids import RowIds  # these import the engine
     from budwood.data.reader import Reader
 
-    options = read_generation(generation) | {"raw": raw}
+    options = read_generation(generation) | embedding | {"raw": raw}
     reader = Reader(source, columns=read_pairs("--column", column), system=system, raw=raw)
     load_options, _ = read_loading(loading)
     with open_model(model, loading) as loaded:

@@ -71,7 +71,8 @@ class RowIds:
         """An adapter in the adapter folder is loaded anew when its files change, which would mix two models' rows."""
         if finetune not in self._digest_of_loaded:
             files = _files_digest(finetune.source, with_code=self._model.base.remote_code)
-            self._digest_of_loaded[finetune] = _digest(finetune.adapter.digest, finetune.recipe.source, files)
+            readout = finetune.readout.content if finetune.readout else ()
+            self._digest_of_loaded[finetune] = _digest(finetune.adapter.digest, finetune.recipe.source, files, *readout)
         digest = self._digest_of_loaded[finetune]
         if self._digest_of_name.setdefault(name, digest) != digest:
             raise LoadError(f"The adapter {name} changed during the batch.")

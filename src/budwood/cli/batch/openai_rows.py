@@ -16,11 +16,13 @@ from budwood.server.call import Call, new_id
 from budwood.server.dialects import Dialect
 from budwood.server.errors import describe_error
 from budwood.server.openai import ChatCall, CompletionCall
+from budwood.server.pooled import EmbeddingsCall
 from budwood.server.responses import ResponsesCall
 
 CALLS: dict[str, type[Call]] = {
     "/v1/chat/completions": ChatCall,
     "/v1/completions": CompletionCall,
+    "/v1/embeddings": EmbeddingsCall,
     "/v1/responses": ResponsesCall,
 }
 

@@ -8,7 +8,7 @@ from budwood.api import IN_FLIGHT, Finetune, Model, Request, Stream
 from budwood.cli.batch.ids import RowIds
 from budwood.cli.batch.lines import FORMAT_VERSION, MARK
 from budwood.data.rows import Row
-from budwood.errors import BudwoodError, LoadError, RequestError
+from budwood.errors import BudwoodError, BusyError, LoadError, RequestError
 
 
 class Work(NamedTuple):
@@ -55,14 +55,21 @@ class RowRunner:
         """Takes rows with their indices, and gives their lines with the same indices, in the same order."""
         pending: deque[Started] = deque()
         for index, row in rows:
-            try:
-                pending.append(self._start(index, row))
-            except (RequestError, LoadError) as error:
-                pending.append(Started(index, row, error))
+            started = self._try(index, row)
+            while isinstance(started.outcome, BusyError) and pending:  # its blend has room once others end
+                yield self._finish(pending.popleft())
+                started = self._try(index, row)
+            pending.append(started)
             if len(pending) == IN_FLIGHT:
                 yield self._finish(pending.popleft())
         while pending:
             yield self._finish(pending.popleft())
+
+    def _try(self, index: int, row: Row) -> Started:
+        try:
+            return self._start(index, row)
+        except (RequestError, LoadError) as error:
+            return Started(index, row, error.with_traceback(None))
 
     def _start(self, index: int, row: Row) -> Started:
         if row.error:
