@@ -20,22 +20,11 @@ def test_the_search_beats_nf4_most_where_the_energy_is():
     weights[0] = 0
     energies = np.where(np.arange(200) % 32, 1, 300).astype(np.float32)
     searched, plain = (
-        (one.dense()[:, :200] - weights) ** 2
-        for one in (search_int4(weights, np.stack([0 * energies, energies])), NF4.quantize(weights))
+        (one.dense()[:, :200] - weights) ** 2 for one in (search_int4(weights, energies), NF4.quantize(weights))
     )
     assert (searched @ energies <= plain @ energies).all() and (searched @ energies).sum() < 0.4 * (
         plain @ energies
     ).sum()
-
-
-def test_a_rows_errors_cancel_along_the_inputs_mean():
-    random = np.random.default_rng(0)
-    weights = random.standard_normal((200, 1000), np.float32)
-    means = random.standard_normal(1000, np.float32)
-    inputs = means + random.standard_normal((500, 1000), np.float32)
-    knowing, unknowing = (search_int4(weights, np.stack([given, means**2 + 1])) for given in (means, 0 * means))
-    losses = [((inputs @ (one.dense()[:, :1000] - weights).T) ** 2).mean() for one in (knowing, unknowing)]
-    assert losses[0] < 0.7 * losses[1]
 
 
 @pytest.mark.parametrize("family", ["llama/odd", "qwen3_5_moe_text", "gemma4_text", "phi3"])

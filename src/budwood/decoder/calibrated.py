@@ -10,23 +10,23 @@ from budwood.checkpoints.quantize import INT4, Format, Quantized
 
 MOST_BITS = 4.8  # a weight, on average, with the scales and the matrices that stay in int8
 
-Search = Callable[[np.ndarray, np.ndarray], Quantized]  # takes weights, and their inputs' moments
+Search = Callable[[np.ndarray, np.ndarray], Quantized]  # takes weights, and their inputs' energies
 
 
 class Calibration(NamedTuple):
     key: str
-    moments: Mapping[str, np.ndarray]  # by module, [2, inputs]: each input's mean, and its mean square
+    energies: Mapping[str, np.ndarray]  # by module: the mean square of each input
     sensitive: frozenset[str]  # the modules that stay in int8
     search: Search
 
 
 class CalibratedMatrix(StoredMatrix):
-    def __init__(self, plain: StoredMatrix, moments: np.ndarray, search: Search) -> None:
+    def __init__(self, plain: StoredMatrix, energies: np.ndarray, search: Search) -> None:
         super().__init__(plain._tensors, plain._module, plain.outputs, plain.inputs)
         self.roles = plain.roles
         self.float_format = plain.float_format
         self._plain = plain
-        self._moments = moments
+        self._energies = energies
         self._search = search
 
     def floats(self, start: int, end: int) -> np.ndarray:
@@ -37,5 +37,5 @@ class CalibratedMatrix(StoredMatrix):
 
     def rows(self, start: int, end: int, wanted: Format | None) -> np.ndarray | Quantized:
         if wanted == INT4:
-            return self._search(self.floats(start, end), self._moments)
+            return self._search(self.floats(start, end), self._energies)
         return self._plain.rows(start, end, wanted)

@@ -123,9 +123,9 @@ class Checkpoint:
     def calibrate(self, calibration: Calibration) -> None:
         """int4 needs this first."""
         self.calibration = calibration
-        for module in filter(self.takes_calibration, calibration.moments):
+        for module in filter(self.takes_calibration, calibration.energies):
             self.matrices[module] = CalibratedMatrix(
-                self.matrices[module], calibration.moments[module], calibration.search
+                self.matrices[module], calibration.energies[module], calibration.search
             )
 
     def wanted(self, module: str, quantize: str) -> Format | None:

@@ -10,7 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from budwood import cache
-from budwood.backends.cpu.calibration import MeasuringBackend, Totals, search_int4
+from budwood.backends.cpu.calibration import MeasuringBackend, Squares, search_int4
 from budwood.backends.cpu.isa import choose_isa
 from budwood.backends.interface import PAGE_TOKENS, Chunk
 from budwood.checkpoints.quantize import NF4
@@ -23,7 +23,7 @@ from budwood.errors import RequestError
 from budwood.loading.sensitivity import find_sensitive
 from budwood.text.language import Language
 
-VERSION = 3  # of the method, and of int4's levels
+VERSION = 2  # of the method, and of int4's levels
 OPENINGS = ("The", "In", "def", "When", "import", "She", "Question", "1.", "Der", "We", "This", "#include")
 REQUESTS = (
     "Tell me a story.", "Write a Python function, and explain it.", "Explain something from science.",
@@ -42,8 +42,8 @@ def calibrate(checkpoint: Checkpoint, language: Language, threads: int) -> Calib
     key = cache.digest(VERSION, checkpoint.tensors.digest, architecture.config_digest, prompts, choose_isa().name)
     found = cache.entry("weights", key, partial(_measure, checkpoint, prompts, threads))
     sensitive = frozenset(found.pop(SENSITIVE).tobytes().decode().split())
-    moments = {module: values.view(np.float32).reshape(2, -1) for module, values in found.items()}
-    return Calibration(key, moments, sensitive, search_int4)
+    energies = {module: values.view(np.float32) for module, values in found.items()}
+    return Calibration(key, energies, sensitive, search_int4)
 
 
 def _prompts(language: Language) -> list[list[int]]:
@@ -65,17 +65,17 @@ def _measure(checkpoint: Checkpoint, prompts: list[list[int]], threads: int) -> 
     # Twice what the texts need. Only what is used takes memory.
     kv_bytes = 2 * len(prompts) * (longest // PAGE_TOKENS + 2) * sum(decoder.program.state.page_bytes.values())
     with closing(PagedRunner(decoder, kv_bytes)) as runner:
-        texts = _write(runner, [prompt[: longest // 2] for prompt in prompts], longest, backend.totals)
-        moments: dict[str, np.ndarray] = {}
+        texts = _write(runner, [prompt[: longest // 2] for prompt in prompts], longest, backend.squares)
+        energies: dict[str, np.ndarray] = {}
         for name, parts in checkpoint.architecture.modules.linears.items():
-            by_expert = _moments(backend.totals[name])
+            by_expert = _mean_squares(backend.squares[name])
             for part in parts:
-                moments |= dict(zip(part.modules, by_expert, strict=True))
-        sensitive = find_sensitive(runner, texts, moments)
-    return [*moments.items(), (SENSITIVE, " ".join(["", *sorted(sensitive)]).encode())]
+                energies |= dict(zip(part.modules, by_expert, strict=True))
+        sensitive = find_sensitive(runner, texts, energies)
+    return [*energies.items(), (SENSITIVE, " ".join(["", *sorted(sensitive)]).encode())]
 
 
-def _write(runner: PagedRunner, prompts: list[list[int]], longest: int, totals: dict[str, Totals]) -> list[list[int]]:
+def _write(runner: PagedRunner, prompts: list[list[int]], longest: int, squares: dict[str, Squares]) -> list[list[int]]:
     """Samples at temperature 1. It goes on past an end token, as if a new document began."""
     random = np.random.default_rng(0)
     texts = [prompt.copy() for prompt in prompts]
@@ -94,17 +94,17 @@ def _write(runner: PagedRunner, prompts: list[list[int]], longest: int, totals: 
             for scores in logits.scores:
                 text.append(int(np.argmax(scores + random.gumbel(size=len(scores)))))
         if not step:  # the first position has huge values, which would hide all others
-            for sums, counts in totals.values():
+            for sums, counts in squares.values():
                 sums[:] = counts[:] = 0
     for own in caches:
         own.free()
     return texts
 
 
-def _moments(totals: Totals) -> np.ndarray:
-    """float32 [experts, 2, inputs]"""
-    sums, counts = totals
-    average_row = sums.sum(axis=1, keepdims=True) / max(1, counts.sum())
-    means, mean_squares = (sums + PRIOR_ROWS * average_row) / (counts[:, None] + PRIOR_ROWS)
-    least = LEAST_ENERGY_SHARE * np.median(average_row[1]) or 1
-    return np.stack([means, mean_squares + least], axis=1).astype(np.float32)
+def _mean_squares(squares: Squares) -> np.ndarray:
+    """float32 [experts, inputs]"""
+    sums, counts = squares
+    average_row = sums.sum(axis=0) / max(1, counts.sum())
+    means = (sums + PRIOR_ROWS * average_row) / (counts[:, None] + PRIOR_ROWS)
+    least = LEAST_ENERGY_SHARE * np.median(average_row) or 1
+    return (means + least).astype(np.float32)

@@ -49,9 +49,9 @@ class _Set(NamedTuple):
         return sum(candidate.weights for candidate in self.candidates)
 
 
-def find_sensitive(runner: PagedRunner, texts: list[list[int]], moments: Mapping[str, np.ndarray]) -> set[str]:
+def find_sensitive(runner: PagedRunner, texts: list[list[int]], energies: Mapping[str, np.ndarray]) -> set[str]:
     """The modules that are best kept in int8, as many as `MOST_BITS` allows."""
-    trial = _Trial(runner, texts, moments)
+    trial = _Trial(runner, texts, energies)
     kinds = _kinds(runner)
     with tqdm(total=TRIALS, desc="Finding the most sensitive matrices", **progress_options()) as progress:
 
@@ -95,10 +95,10 @@ def _kinds(runner: PagedRunner) -> list[list[_Candidate]]:
 
 
 class _Trial:
-    def __init__(self, runner: PagedRunner, texts: list[list[int]], moments: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, runner: PagedRunner, texts: list[list[int]], energies: Mapping[str, np.ndarray]) -> None:
         self._runner = runner
         self._checkpoint = runner.decoder.weights.checkpoint
-        self._moments = moments
+        self._energies = energies
         self._texts = [texts[0][:TEXT_TOKENS], texts[2][:TEXT_TOKENS], texts[-1][: 2 * TEXT_TOKENS]]
         self._random = np.random.default_rng(0)
         self._errors: dict[str, np.ndarray] = {}
@@ -128,7 +128,7 @@ class _Trial:
         if module not in self._errors:
             matrix = self._checkpoint.matrices[module]
             rows = matrix.floats(0, min(SAMPLED_ROWS, matrix.outputs)).astype(np.float32)
-            rounded = search_int4(rows, self._moments[module]).dense()[:, : matrix.inputs]
+            rounded = search_int4(rows, self._energies[module]).dense()[:, : matrix.inputs]
             self._errors[module] = np.sqrt(((rounded - rows) ** 2).mean(axis=0))
         return self._errors[module]
 

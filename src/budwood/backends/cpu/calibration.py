@@ -17,82 +17,59 @@ from budwood.backends.operations import ClampedGate, Linear
 from budwood.checkpoints.quantize import GROUP, INT4, Quantized, pad_columns
 
 _Kernel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)  # a call lets other threads run
-TRUSTED_MEAN = 0.9  # the rest of an input's mean counts as its spread, since other texts have other means
 
 
-class Totals(NamedTuple):
+class Squares(NamedTuple):
     """Of one linear's inputs, over all the rows so far."""
 
-    sums: np.ndarray  # [2, experts, inputs]: of the values, and of their squares
+    sums: np.ndarray  # [experts, inputs]
     counts: np.ndarray  # [experts]
 
 
 class _MeasuringRecorder(Recorder):
-    def __init__(self, plan: Plan, base: Patch, totals: dict[str, Totals]) -> None:
+    def __init__(self, plan: Plan, base: Patch, squares: dict[str, Squares]) -> None:
         super().__init__(plan, base)
-        self._totals = totals
+        self._squares = squares
 
     def _multiply(
         self, x: Buffer, packed: np.ndarray, linear: Linear, activation: str | ClampedGate | None = None
     ) -> Buffer:
         experts = max(part.matrix.experts for part in self._base[linear.name] if part.matrix)
-        sums = zeros(2, experts, x.groups * GROUP)
-        self._totals[linear.name] = Totals(sums[..., : linear.inputs], counts=zeros(experts))
+        sums = zeros(experts, x.groups * GROUP)
+        self._squares[linear.name] = Squares(sums[:, : linear.inputs], counts=zeros(experts))
         arguments = Record(
-            records.SumArguments,
+            records.SquaresArguments,
             rows=x.rows,
             x=x.values,
             x_row_bytes=x.row_bytes,
             groups=x.groups,
-            sums=sums[0],
-            squares=sums[1],
-            counts=self._totals[linear.name].counts,
+            sums=sums,
+            counts=self._squares[linear.name].counts,
             runs=1,
         )
-        self._plan.steps.append(Step("sum_inputs", arguments, arguments.address_of("runs"), items_per_count=x.groups))
+        self._plan.steps.append(Step("sum_squares", arguments, arguments.address_of("runs"), items_per_count=x.groups))
         return super()._multiply(x, packed, linear, activation)
 
 
 class MeasuringBackend(CpuBackend):
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
-        self.totals: dict[str, Totals] = {}  # by the linear's name
+        self.squares: dict[str, Squares] = {}  # by the linear's name
 
     def record(self, forward: Forward, base: Patch, max_rows: int, exact: bool) -> CpuProgram:
         plan = Plan(self.isa, max_rows, exact)
-        outputs = forward(_MeasuringRecorder(plan, base, self.totals))
+        outputs = forward(_MeasuringRecorder(plan, base, self.squares))
         return CpuProgram(plan, base, outputs, self.threads)
 
 
-def search_int4(weights: np.ndarray, moments: np.ndarray) -> Quantized:
-    """`moments` are [2, inputs]: each input's mean, and its mean square.
-
-    A row's loss is taken as sum(variance * error**2) + sum(mean * error)**2. So the groups after an error can cancel
-    the second part, each by its `room`. This is GPTQ's error feedback, for inputs that have only their means in common.
-    """
-    typical_square = moments[1].mean()
-    means = TRUSTED_MEAN * moments[0] / np.sqrt(typical_square)
-    variances = moments[1] / typical_square - means**2
-    columns = pad_columns(np.stack([means, variances, means / variances]))
-    means, variances, ratios = columns.reshape(3, -1, GROUP)  # each [groups, GROUP]
-    room = (means * ratios).sum(axis=1, keepdims=True)
-    room_from_here = room[::-1].cumsum(axis=0)[::-1]
-    room_after = room_from_here - room
-
+def search_int4(weights: np.ndarray, energies: np.ndarray) -> Quantized:
+    """`energies` are the inputs' mean squares."""
     padded = np.ascontiguousarray(pad_columns(weights), np.float32)
+    shares = pad_columns((energies / energies.mean())[None]).astype(np.float32)
     codes = np.empty(padded.shape, np.uint8)
-    scales = np.empty((len(padded), len(means)), np.float32)
+    scales = np.empty((len(padded), padded.shape[1] // GROUP), np.float32)
     arguments = Record(
-        records.SearchArguments,
-        weights=padded,
-        energies=(variances + means**2 / (1 + room_after)).astype(np.float32),
-        means=means.astype(np.float32),
-        pulls=(ratios / (1 + room_from_here)).astype(np.float32),
-        levels=INT4.level_array,
-        targets=np.empty(GROUP, np.float32),
-        groups=len(means),
-        codes=codes,
-        scales=scales,
+        records.SearchArguments, weights=padded, energies=shares, groups=scales.shape[1], codes=codes, scales=scales
     )
-    _Kernel(kernel_address(choose_isa(), "search"))(arguments.address, 0, 0, len(padded), 0, 0)
+    _Kernel(kernel_address(choose_isa(), "search"))(arguments.address, 0, 0, scales.size, 0, 0)
     return Quantized(INT4, codes, scales.astype(INT4.scale_type))

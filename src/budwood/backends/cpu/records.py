@@ -371,24 +371,19 @@ class AttentionArguments:
     epsilon: float
 
 
-class SumArguments:
+class SquaresArguments:
     rows: Address  # RowFields
     x: Address  # [rows, groups * GROUP]
     x_row_bytes: int
     groups: int
     sums: Address  # [experts, groups * GROUP]
-    squares: Address  # like `sums`
     counts: Address  # [experts]
     runs: int  # 1, for the step to count its items by
 
 
 class SearchArguments:
     weights: Address  # [rows, groups * GROUP]
-    energies: Address  # [groups * GROUP]: what an error in each column costs by itself
-    means: Address  # like `energies`, of the inputs
-    pulls: Address  # like `energies`: each column's part in making up for a shift of the row's mean output
-    levels: Address  # [16]
-    targets: Address  # [GROUP], to work in
+    energies: Address  # [groups * GROUP]
     groups: int
     codes: Address  # uint8, like `weights`
     scales: Address  # [rows, groups]
