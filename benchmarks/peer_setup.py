@@ -73,7 +73,7 @@ def _importance_matrix(whole):
     return _once(matrix, [llama_cpp() / "llama-imatrix", "-m", whole, "-f", text, "-c", 512, "--no-ppl", "-o", matrix])
 
 
-def gguf_adapters(base):
+def gguf_adapters(base, count=8):
     python = environment("gguf", "transformers", "sentencepiece", "protobuf") / "python"
     convert = [
         python,
@@ -83,7 +83,10 @@ def gguf_adapters(base):
         "--outtype",
         "f16",
     ]
-    files = {folder: LLAMA_CPP / f"{Path(base).name}.{folder.name}.gguf" for folder in sorted(adapters(base).iterdir())}
+    files = {
+        folder: LLAMA_CPP / f"{Path(base).name}.{folder.name}.gguf"
+        for folder in sorted(adapters(base, count).iterdir())
+    }
     return [_once(file, [*convert, folder, "--outfile", file]) for folder, file in files.items()]
 
 

@@ -66,3 +66,14 @@ def pirate():
     with budwood.load(PIRATE) as loaded:
         loaded.add_adapter("triage", TRIAGE)
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def kinds(tiny):
+    """The tiny Llama at `none`, with the adapters `spam`, `reward`, `search` and `writer`."""
+    from support.readouts import served_adapters
+
+    import budwood
+
+    with budwood.load(tiny.base(), quantize="none", adapters=served_adapters(tiny)) as loaded:
+        yield loaded

@@ -10,6 +10,7 @@ from support.commands import serving_process
 from support.real import PIRATE, ROOT
 
 import budwood
+from budwood.cli.config_file import read_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -35,8 +36,11 @@ def test_python(index):
 
 
 @pytest.mark.parametrize("index", range(len(blocks("toml"))))
-def test_recipes(pirate, tmp_path, index):
+def test_recipes_and_configs(pirate, tmp_path, index):
     (tmp_path / "budwood.toml").write_text(blocks("toml")[index])
+    if "[adapters]" in blocks("toml")[index]:
+        assert read_config(tmp_path / "budwood.toml").adapters
+        return
     pirate.add_adapter("manual", PIRATE, recipe=tmp_path / "budwood.toml")
     assert pirate.generate("Who?", adapter="manual", max_new_tokens=1).prompt.endswith("Who?\n\n### SQL:\n")
     pirate.remove_adapter("manual")

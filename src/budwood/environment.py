@@ -1,11 +1,10 @@
-"""A process's surroundings: its log, and options from variables, under our names and those that hosts set."""
+"""Options from variables, under our names and those that hosts set."""
 
-import logging
 import os
 from typing import Any
 
 from budwood.errors import BudwoodError
-from budwood.options import OPTIONS
+from budwood.options import OPTIONS, SERVE_OPTIONS, Option
 from budwood.settings import SWITCH, Rule, read_value
 
 MODEL_VARIABLES = ("BUDWOOD_MODEL", "MODEL_ID", "HF_MODEL_ID", "HF_MODEL_DIR")
@@ -40,17 +39,15 @@ def load_options() -> dict[str, Any]:
     switched_on = [kind for variable, kind in QUANTIZING_SWITCHES.items() if _read(variable, SWITCH)]
     if len(switched_on) > 1:
         raise BudwoodError("LOAD_IN_4BIT and LOAD_IN_8BIT are both set. Choose one.")
-    options = {"quantize": switched_on[0]} if switched_on else {}
-    for name, option in OPTIONS.items():
-        value = _read(f"BUDWOOD_{name.upper()}", option.kind.in_environment)
-        if value is not None:
-            options[name] = value
-    return options
+    return ({"quantize": switched_on[0]} if switched_on else {}) | _options(OPTIONS)
 
 
-def log_to_stderr() -> None:
-    """For a process that is budwood's own."""
-    log = logging.getLogger("budwood")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+def serve_options() -> dict[str, Any]:
+    """For `ServeOptions`."""
+    keys = api_keys()
+    return _options(SERVE_OPTIONS) | ({"api_key": keys} if keys else {})
+
+
+def _options(declared: dict[str, Option]) -> dict[str, Any]:
+    values = {name: _read(f"BUDWOOD_{name.upper()}", option.kind.in_environment) for name, option in declared.items()}
+    return {name: value for name, value in values.items() if value is not None}

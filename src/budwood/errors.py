@@ -19,6 +19,10 @@ class LoadError(BudwoodError):
     """A model, adapter or recipe cannot be found, read or run as it was made."""
 
 
+class AdapterFolderError(LoadError):
+    """An adapter that the model offers cannot be read. That is no fault of the request that named it."""
+
+
 class OtherBaseError(LoadError):
     """An adapter does not belong on this base."""
 

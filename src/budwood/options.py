@@ -1,4 +1,4 @@
-"""Loading options, declared once for Python, the command line, the environment and a cluster's config file."""
+"""Loading and serving options, declared once for Python, the command line, the environment and config files."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from budwood.errors import LoadError
-from budwood.settings import POSITIVE, SWITCH, Rule
+from budwood.settings import MAX_QUEUE, PORT, POSITIVE, SWITCH, Rule, read_value
 
 if TYPE_CHECKING:
     from budwood.safety.checker import Checker
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Name = str | os.PathLike[str]  # a folder, a file or a Hub id
 
 MAX_THREADS = 1024
+LOG_FORMATS = ("text", "json")
 
 
 class Kind(NamedTuple):
@@ -24,6 +25,7 @@ class Kind(NamedTuple):
 TEXT = Kind(str, Rule("text", str))
 NAMES = Kind(list[str], Rule("names", str.split))
 NUMBER = Kind(int, POSITIVE)
+PORT_NUMBER = Kind(int, PORT)
 YES_OR_NO = Kind(bool, SWITCH)
 
 
@@ -69,6 +71,10 @@ class LoadOptions:
         "2GB", Option(TEXT, "The most memory for those. By default 2GB.", "SIZE", is_for_more_adapters=True)
     )
 
+    served_name: str | None = _option(
+        None, Option(TEXT, "MODEL's name in replies. Its own still selects it.", "NAME", is_for_more_adapters=True)
+    )
+    hide_paths: bool = False  # a model or base that is an absolute path goes by its last part, as on a server
     adapters: Mapping[str, Name] = field(default_factory=dict)  # by name. The command line gives them one by one.
 
     def __post_init__(self) -> None:
@@ -84,7 +90,38 @@ class LoadOptions:
             raise LoadError("same_base takes a model's name, or a list of them.")
 
 
-OPTIONS: dict[str, Option] = {one.name: one.metadata["option"] for one in fields(LoadOptions) if one.metadata}
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions:
+    host: str = _option("127.0.0.1", Option(TEXT, "The address to listen on. By default 127.0.0.1.", "ADDRESS"))
+    port: int = _option(8080, Option(PORT_NUMBER, "By default 8080. 0 takes a free one.", "N"))
+    api_key: Sequence[str] = _option(
+        (), Option(NAMES, "Clients must send this key. Repeat it to give each tenant its own.", "KEY")
+    )
+    admin_key: str | None = _option(None, Option(TEXT, "Lets its holder load and unload adapters.", "KEY"))
+    no_auth: bool = _option(False, Option(YES_OR_NO, "Listen beyond loopback with no key."))
+    allow_origin: Sequence[str] = _option((), Option(NAMES, "Let this site's pages call. Repeatable.", "URL"))
+    max_queue: int = _option(
+        MAX_QUEUE, Option(NUMBER, f"Sequences in flight before a 429. By default {MAX_QUEUE}.", "N")
+    )
+    log_format: str = _option("text", Option(TEXT, "text (the default) or json.", "NAME"))
+    playground: bool = _option(False, Option(YES_OR_NO, "Also serve the playground, at /playground."))
+    replicas: int | None = _option(None, Option(NUMBER, "Run this many copies, on Ray.", "N"))
+    ray_address: str | None = _option(None, Option(TEXT, "Run them on this Ray cluster.", "HOST:PORT"))
+
+    def __post_init__(self) -> None:
+        for name, option in SERVE_OPTIONS.items():
+            if option.kind.on_command_line is int and getattr(self, name) is not None:
+                read_value(name, getattr(self, name), option.kind.in_environment)
+        if self.log_format not in LOG_FORMATS:
+            raise LoadError(f"log_format must be {' or '.join(LOG_FORMATS)}, not {self.log_format!r:.40}.")
+
+
+def _declared(options: type) -> dict[str, Option]:
+    return {one.name: one.metadata["option"] for one in fields(options) if one.metadata}
+
+
+OPTIONS = _declared(LoadOptions)
+SERVE_OPTIONS = _declared(ServeOptions)
 
 
 def as_list(one_or_several: object) -> list[object]:

@@ -117,6 +117,7 @@ def _some_ids(value: object) -> tuple[int, ...]:
 
 COUNT = _number(0, whole=True)
 POSITIVE = _number(1, whole=True)
+PORT = _number(0, 65535, whole=True)
 SHARE = _number(0, 1)
 SECONDS = _number(0)
 SEQUENCES = _number(1, MAX_SEQUENCES, whole=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -93,7 +94,8 @@ def serving_process(*arguments, **variables):
     options = {"stderr": subprocess.PIPE, "text": True, "env": os.environ | variables}
     with subprocess.Popen(command("serve", *arguments, "--port", 0), **options) as process:
         try:
-            server = Server(int(next(line for line in process.stderr if "Listening" in line).rpartition(":")[2]))
+            listening = next(line for line in process.stderr if "Listening" in line)
+            server = Server(int(re.search(r"http:\S+:(\d+)", listening)[1]))
             server.process, server.log = process, []
             reader = threading.Thread(target=lambda: [server.log.append(line) for line in process.stderr])
             reader.start()

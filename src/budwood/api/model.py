@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from budwood import cache
 from budwood.api.pooled_request import PooledRequestMaker
 from budwood.api.request import Request, RequestMaker
 from budwood.api.results import Classification, Piece, Result, Statistics
@@ -25,7 +26,7 @@ from budwood.finetunes.adapters import Adapters
 from budwood.finetunes.base import Base
 from budwood.finetunes.embedder import Embedder
 from budwood.finetunes.finetune import Finetune
-from budwood.options import Name
+from budwood.options import LoadOptions, Name
 from budwood.recipes.inputs import is_list_of_inputs
 from budwood.recipes.recipe import find_recipe, read_recipe
 
@@ -39,7 +40,9 @@ Outcome = TypeVar("Outcome")
 class Model:
     """Made by `budwood.load`. Safe to call from many threads; all their requests share batches."""
 
-    def __init__(self, base: Base, adapters: Adapters, engine: Engine) -> None:
+    def __init__(self, base: Base, adapters: Adapters, engine: Engine, options: LoadOptions) -> None:
+        self.options = options
+        self.source = adapters.main.source
         self.base = base
         self.adapters = adapters
         self.engine = engine
@@ -62,6 +65,10 @@ class Model:
         """Raises if the engine has stopped."""
         if self.engine.failure:
             raise EngineError(str(self.engine.failure))
+
+    def fingerprint(self, finetune: Finetune) -> str:
+        """It changes when the same request and seed could give other text."""
+        return cache.digest(self.base.fingerprint, finetune.digest)
 
     def statistics(self) -> Statistics:
         scheduler = self.engine.scheduler

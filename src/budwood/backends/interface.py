@@ -176,6 +176,7 @@ class Program(PageStore, Protocol):
 
 class Backend(Protocol):
     name: str
+    arithmetic: str  # changes whenever a result could
     layout: str  # changes whenever `pack` would give other bytes
 
     def pack(self, weights: np.ndarray | Quantized) -> np.ndarray:

@@ -15,6 +15,7 @@ WEIGHT_FILES = (("model*.safetensors", "adapter*.safetensors"), ("pytorch_model*
 MODULES_FILE = "modules.json"  # marks a folder of sentence-transformers
 MODULE_FILES = ("[0-9]*_*/config.json", "[0-9]*_Dense/model.safetensors")  # in its subfolders
 SUBFOLDERS_IN_ERRORS = 5
+_SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})(/|$)")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Source:
     @property
     def is_adapter(self) -> bool:
         return (self.folder / "adapter_config.json").is_file()
+
+    @property
+    def commit(self) -> str | None:
+        """Of what came from the Hub."""
+        found = _SNAPSHOT.search(self.folder.as_posix())
+        return found[1] if found else None
 
     def read_json(self, file: str) -> dict[str, Any]:
         """An absent file reads as empty."""

@@ -3,9 +3,11 @@
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+from budwood import __version__
 from budwood.cli.batch import batch
 from budwood.cli.cache import cache
 from budwood.cli.check import check
@@ -14,8 +16,8 @@ from budwood.cli.init import init
 from budwood.cli.play import play
 from budwood.cli.run import run
 from budwood.cli.serve import serve
-from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError
+from budwood.logs import log_to_stderr
 
 app = typer.Typer(
     help="Run and serve fine-tuned language models. MODEL is a folder or a Hub id: a PEFT adapter, or a whole model.",
@@ -26,6 +28,19 @@ app = typer.Typer(
 )
 for command in (run, serve, batch, evaluate, check, play, init, cache):
     app.command("eval" if command is evaluate else None)(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"budwood {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ import typer
 
 from budwood import environment
 from budwood.errors import BudwoodError
-from budwood.options import OPTIONS
+from budwood.options import OPTIONS, SERVE_OPTIONS
 from budwood.settings import MEANINGS, Settings, read_settings
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ class Flag(NamedTuple):
     placeholder: str | None
 
     def as_parameter(self, name: str) -> inspect.Parameter:
-        option = typer.Option(help=self.meaning, metavar=self.placeholder, show_default=False)
+        only_on = [f"--{name.replace('_', '-')}"] if name.startswith("no_") else []  # which needs no opposite
+        option = typer.Option(*only_on, help=self.meaning, metavar=self.placeholder, show_default=False)
         annotation = Annotated[self.kind | None, option]  # type: ignore[name-defined]
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
@@ -60,6 +61,7 @@ ADAPTERS = {
     "adapter": Flag(list[str], "Another adapter for the same base. Repeatable.", "NAME=PATH"),
     **_loading_flags(for_more_adapters=True),
 }
+SERVING = {name: Flag(one.kind.on_command_line, one.meaning, one.placeholder) for name, one in SERVE_OPTIONS.items()}
 GENERATION = {setting.name: _setting_flag(setting.name, setting.default) for setting in fields(Settings)}
 EMBEDDING = {
     "prompt_name": Flag(str, "Which of an embedding model's own prompts to use, such as query.", "NAME"),

@@ -23,8 +23,9 @@ from budwood.server.call import error_event
 from budwood.server.dialects import Dialect
 from budwood.server.errors import OVERLOADED, HttpError, error_response
 from budwood.server.exchange import until_hang_up
+from budwood.server.request_log import ID_IN_SCOPE, RequestLog
 
-PASSED_ON = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", TENANT)
+PASSED_ON = ("type", "http_version", "method", "scheme", "path", "raw_path", "query_string", TENANT, ID_IN_SCOPE)
 PATIENCE_SECONDS = 30  # between looks at whether a waiting request has any replica to wait for
 NO_REPLICA = "No replica is running. Try again shortly."
 METRICS_SECONDS = 10  # a replica that takes longer is left out
@@ -141,4 +142,5 @@ def make_front(replicas: DeploymentHandle, access: Access, max_queue: int) -> Fa
     app.mount("", front)
     add_error_replies(app)
     add_access_check(app, access)
+    app.add_middleware(RequestLog)
     return app

@@ -70,7 +70,7 @@ def joined_ray(address: str) -> Iterator[str]:
 def _loading_fault(plan: ReplicaPlan) -> str | None:
     """Loads the model once, so that a fault is one message and not a loop of restarts. It also fills the cache."""
     try:
-        load(plan.model, **plan.options, adapters=plan.adapters).close()
+        load(plan.model, **plan.options).close()
     except BudwoodError as error:
         return str(error)
     return None

@@ -2,14 +2,25 @@
 
 from typing import Any, NamedTuple
 
+from budwood.errors import BudwoodError
+from budwood.options import ServeOptions
+
 DEFAULT_THREADS = 4  # a replica's, on a cluster whose machines we do not know
 
 
 class ReplicaPlan(NamedTuple):
     model: str
     options: dict[str, Any]  # for `load`
-    adapters: dict[str, str]
     max_queue: int
+    log_format: str
+
+    @classmethod
+    def of(cls, model: str, loading: dict[str, Any], serving: ServeOptions) -> "ReplicaPlan":
+        if serving.admin_key:
+            raise BudwoodError("Replicas take no --admin-key. Add and replace their adapters in --adapter-dir.")
+        if serving.playground:
+            raise BudwoodError("Replicas have no playground. Use `budwood play`.")
+        return cls(model, loading, serving.max_queue, serving.log_format)
 
     def settled(self, *, has_gpus: bool, threads: int = DEFAULT_THREADS) -> "ReplicaPlan":
         """With its threads and its device named, since Ray must set them aside."""

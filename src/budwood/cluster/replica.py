@@ -9,9 +9,9 @@ from ray import serve
 from starlette.types import Message, Scope
 
 from budwood.cluster.plan import ReplicaPlan
-from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError
 from budwood.loading.load import load
+from budwood.logs import log_to_stderr
 from budwood.server.app import make_app
 from budwood.server.service import Service
 
@@ -23,8 +23,8 @@ LONGEST_PAUSE_SECONDS = 0.25
 
 class Replica:
     def __init__(self, plan: ReplicaPlan) -> None:
-        log_to_stderr()
-        self._model = load(plan.model, **plan.options, adapters=plan.adapters)
+        log_to_stderr(plan.log_format)
+        self._model = load(plan.model, **plan.options)
         self._app = make_app(self._model, access=None, max_queue=plan.max_queue)
         self._service: Service = self._app.state.service
         self._advertise: Callable[[str], Awaitable[None]] | None = None

@@ -1,6 +1,6 @@
 """Runs every candidate on every row. Those that share a base share its batches, and only a few are loaded at once."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class Runner:
         self._shows_progress = shows_progress
         self._progress = tqdm(disable=True)  # until there is an exam to count
         self._run_count = run_count
-        self._by_content: dict[Hashable, Run] = {}
+        self._by_content: dict[str, Run] = {}
         self._origins: dict[Trial, _Origin] = {}  # of those in flight
         self.exam: Exam | PooledExam | None = None
         self.runs: list[Run] = []
@@ -136,26 +136,11 @@ class Runner:
         except (LoadError, RequestError) as error:
             run.error = str(error)
             return None
-        first = self._by_content.setdefault(_content(model, finetune), run)
+        # A trainer's final weights are usually those of its last checkpoint.
+        first = self._by_content.setdefault(model.fingerprint(finetune), run)
         if first is run:
             return finetune
         run.same_as = first.candidate.name
         run.attempts = first.attempts
         run.failures = first.failures
         return None
-
-
-def _content(model: Model, finetune: Finetune) -> Hashable:
-    """All that its answers depend on. A trainer's final weights are usually those of its last checkpoint."""
-    description = finetune.language.description
-    return (
-        model.base.digest,
-        model.base.finetune.language.description.key,
-        model.quantize,
-        finetune.adapter.digest,
-        description.key,
-        tuple(description.chat_templates.items()),
-        repr(finetune.defaults),
-        finetune.recipe.source,
-        repr(finetune.readout and finetune.readout.content),
-    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import peft
 import torch
 import transformers
 
@@ -29,6 +30,8 @@ class TorchModel:
         self._name = source.name
         self.digest = tensors.digest
         self.device_name = f"transformers on the {'GPU' if on_gpu else 'CPU'}"
+        hardware = torch.cuda.get_device_name() if on_gpu else (torch.backends.cpu.get_cpu_capability(), threads)
+        self.arithmetic = repr((hardware, torch.__version__, peft.__version__))
 
         with _reporting(source):
             outline = outline_for_text(source, remote_code)

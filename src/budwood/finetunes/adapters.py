@@ -11,7 +11,7 @@ from typing import NamedTuple
 from budwood.checkpoints.files import State, states
 from budwood.checkpoints.kinds import Kind
 from budwood.checkpoints.locate import Source
-from budwood.errors import LoadError, RequestError, UnknownAdapterError, suggestion
+from budwood.errors import AdapterFolderError, LoadError, RequestError, UnknownAdapterError, suggestion
 from budwood.finetunes.base import Base
 from budwood.finetunes.blend_names import read_blend
 from budwood.finetunes.blends import Blends
@@ -31,6 +31,7 @@ LONGEST_LOOKED_UP_NAME = 300  # too long for any folder already, so what follows
 class Loaded(NamedTuple):
     finetune: Finetune
     states: dict[str, State]  # of the files, when last looked at
+    failure: str | None = None  # why the files, as they are now, did not replace it
 
 
 def adapter_in(parent: Path | None, name: str) -> Path | None:
@@ -57,7 +58,7 @@ class Adapters:
         self._blends = Blends(base, memory)
         main = self._guarded(main)
         bare = self._guarded(base.finetune)
-        self._fixed = {bare.name: bare, main.name: main}
+        self._fixed = {name: one for one in (bare, main) for name in (one.source.name, one.name)}
         self._aliases = {BASE_NAME: bare, "tgi": main, "dummy": main}  # clients send the last two for no name
         self._added: dict[str, Finetune] = {}
         self._loaded: OrderedDict[str, Loaded] = OrderedDict()  # from the folder; least recently used first
@@ -74,6 +75,12 @@ class Adapters:
         inside = sorted(os.listdir(self._folder)) if self._folder and self._folder.is_dir() else []
         found = [name for name in inside if self._subfolder(name)]
         return list(dict.fromkeys([self.main.name, self._base.finetune.name, *self._added, *found]))
+
+    def in_memory(self) -> dict[str, Loaded]:
+        """By name, without blends."""
+        with self._lock:
+            always = {one.name: Loaded(one, {}) for one in (*self._fixed.values(), *self._added.values())}
+            return {**self._loaded, **always}
 
     def resident_names(self) -> list[str]:
         """Those that are always in memory."""
@@ -154,7 +161,7 @@ class Adapters:
         try:
             return self._blends.get(str(name), [(parts[term], strength) for term, strength in terms])
         except LoadError as error:
-            raise self._without_folder(error) from error
+            raise self._without_paths(error) from error
 
     def kind_of(self, name: str) -> Kind:
         """It makes no blend."""
@@ -170,22 +177,27 @@ class Adapters:
         with self._name_locks[name], self._load_turns:
             return self._ready_by_itself(name) or self._load(name, folder)
 
-    def _without_folder(self, error: Exception) -> LoadError:
-        return LoadError(str(error).replace(f"{self._folder}{os.sep}", ""))
+    def _without_paths(self, error: Exception) -> AdapterFolderError:
+        message = str(error).replace(f"{self._folder}{os.sep}", "")
+        for known in self._fixed.values():
+            message = message.replace(known.source.name, known.name) if os.path.isabs(known.source.name) else message
+        return AdapterFolderError(message)
 
     def _load(self, name: str, folder: Path) -> Finetune:
         before = states(folder)
+        failure = None
         try:
             finetune = self._guarded(self._base.attach(name, Source(name, folder)), download=False)
         except (LoadError, OSError) as error:
             old = self._loaded.get(name)
             if not old:
-                raise self._without_folder(error) from error
+                raise self._without_paths(error) from error
             log.warning("%s keeps its earlier weights: %s", name, error)
             finetune = old.finetune
+            failure = str(self._without_paths(error))
         with self._lock:
             self.load_count += 1
-            self._loaded[name] = Loaded(finetune, before)
+            self._loaded[name] = Loaded(finetune, before, failure)
             self._loaded.move_to_end(name)
             while len(self._loaded) > 1 and self.nbytes > self.memory:
                 self._loaded.popitem(last=False)

@@ -1,8 +1,15 @@
 """A loaded base: its runner, and how adapters attach to it."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
+import numpy as np
+
+import budwood
+from budwood import cache
 from budwood.checkpoints.description import CONFIG_FILES, TOKENIZER_FILES, describe
 from budwood.checkpoints.files import unchanged
 from budwood.checkpoints.ingredients import Ingredient
@@ -33,6 +40,7 @@ class Base:
     digest: str  # of the stored weights
     quantize: str
     device: str
+    arithmetic: str  # names all else that its logits depend on, such as the instruction set
     nbytes: int
     sizes: Mapping[str, int]  # bytes, in each quantisation that it can run as
     kv_bytes_per_token: int
@@ -45,6 +53,14 @@ class Base:
     @property
     def is_fast_path(self) -> bool:
         return self.hidden is not None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that its logits depend on. A version number would miss the changes between releases."""
+        files = sorted(Path(budwood.__file__).parent.rglob("*.py"))
+        code = hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest(), np.__version__
+        model = self.digest, self.finetune.language.description.key, self.quantize, self.runner.context
+        return cache.digest(code, model, self.arithmetic)
 
     def close(self) -> None:
         self.runner.close()

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from budwood import cache
 from budwood.checkpoints.kinds import Kind
 from budwood.checkpoints.locate import Source
 from budwood.engine.runner import Adapter
@@ -42,6 +44,19 @@ class Finetune:
     def known_name(self) -> str:
         """For metrics and logs. Clients can make up any number of blends, so each counts as its first part."""
         return self.first_part or self.name
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that its answers depend on, besides its base."""
+        description = self.language.description
+        recipe = self.recipe
+        return cache.digest(
+            self.adapter.digest,
+            (description.key, description.chat_templates),
+            sorted(self.defaults.items()),
+            (recipe.source, sorted(recipe.generation.items()), sorted(recipe.limits.items())),
+            self.readout and self.readout.content,
+        )
 
     def require(self, kind: Kind) -> None:
         if kind is self.kind:

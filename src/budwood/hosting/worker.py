@@ -14,8 +14,8 @@ import threading
 from typing import Any, BinaryIO
 
 import budwood
-from budwood.environment import log_to_stderr
 from budwood.errors import BudwoodError, EngineError, NoRoomError, first_line
+from budwood.logs import log_to_stderr
 
 log = logging.getLogger("budwood")
 

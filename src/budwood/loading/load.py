@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from budwood.finetunes.adapters import Adapters
 from budwood.finetunes.base import CHECKPOINT_FILES, Base
 from budwood.loading.devices import find_gpu
 from budwood.loading.drafts import choose_draft
+from budwood.loading.naming import served_names
 from budwood.loading.runners import Hardware, run_base
 from budwood.loading.served_base import ServedBase
 from budwood.machine import format_size, parse_size, usable_cores
@@ -53,6 +55,7 @@ def load(model: Name, **options: Any) -> Model:
     served = ServedBase(chosen.adapters, adapter_folder)
     safety = Safety(as_list(chosen.safety), recipe.safety, load_checker, served)
     base_source = _find_base(source, chosen)
+    name, base_name = served_names(source, base_source, chosen, adapter_folder)
     draft_source = choose_draft(chosen, recipe)
 
     with ExitStack() as on_failure:
@@ -67,27 +70,28 @@ def load(model: Name, **options: Any) -> Model:
                 draft_source=draft_source,
             )
             on_failure.callback(base.close)
+        base = replace(base, finetune=replace(base.finetune, name=base_name))
         engine = Engine(base.runner, chosen.speculate, base.draft)
         on_failure.callback(engine.close)
         served.start(base, engine)
         adapters = Adapters(
             base,
-            main=base.attach(source.name, source, recipe) if source.is_adapter else base.finetune,
+            main=base.attach(name, source, recipe) if source.is_adapter else base.finetune,
             folder=adapter_folder,
             memory=adapter_bytes,
             safety=safety,
             operator=operators_recipe or Recipe(),
         )
-        loaded = Model(base, adapters, engine)
-        for name, path in chosen.adapters.items():
-            loaded.add_adapter(name, path)
+        loaded = Model(base, adapters, engine, chosen)
+        for adapter_name, path in chosen.adapters.items():
+            loaded.add_adapter(adapter_name, path)
         on_failure.pop_all()
     _announce(source, base, time.perf_counter() - started)
     return loaded
 
 
 def _announce(source: Source, base: Base, seconds: float) -> None:
-    name = f"{source.name} on {base.finetune.name}" if source.is_adapter else source.name
+    name = f"{source.name} on {base.finetune.source.name}" if source.is_adapter else source.name
     log.info("Loaded %s in %.1f s: %s, %s, %s.", name, seconds, base.quantize, format_size(base.nbytes), base.device)
 
 

@@ -18,6 +18,7 @@ from budwood.server.errors import HttpError, error_response
 
 PLAYGROUND = "/playground"
 OPEN_PATHS = ("/", "/health", "/ping", "/docs", "/openapi.json")  # to GET with no key
+DOCS_ASSETS = "/docs/assets"  # so are those under this
 TENANT = "budwood.tenant"  # in a request's scope: its key's place, or else its address
 PASSWORD_SCHEME = 'Basic realm="budwood", charset="UTF-8"'
 
@@ -92,7 +93,8 @@ class Access:
             return self._check_password(headers)
         if self.api_keys:
             holder = _key_holder(headers, (*self.api_keys, self.admin_key), "bearer")
-            is_open = scope["method"] in ("GET", "HEAD") and scope["path"] in OPEN_PATHS
+            is_public = scope["path"] in OPEN_PATHS or scope["path"].startswith(f"{DOCS_ASSETS}/")
+            is_open = is_public and scope["method"] in ("GET", "HEAD")
             if not holder and not is_open:
                 raise HttpError(401, "Send the server's key in the header `Authorization: Bearer KEY`, or `x-api-key`.")
             return holder or ""

@@ -20,16 +20,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from budwood import __version__
 from budwood.api import Model
 from budwood.errors import BudwoodError, UnknownAdapterError, needs_extra
-from budwood.server import anthropic, openai, pooled, responses, tgi
+from budwood.server import anthropic, information, openai, pooled, responses, tgi
 from budwood.server.access import PLAYGROUND, Access, AccessCheck, holds_key
 from budwood.server.anthropic_requests import CountBody, MessagesBody
 from budwood.server.bodies import TOP_LEVEL, documented, parse_body, read_bytes, validate
 from budwood.server.call import Call, Json
 from budwood.server.dialects import Dialect
+from budwood.server.docs_page import add_docs_page
 from budwood.server.errors import CLIENT_HUNG_UP, HttpError, error_response
 from budwood.server.exchange import Exchange
-from budwood.server.metrics import RequestLog
 from budwood.server.openai_requests import ChatBody, CompletionBody
+from budwood.server.request_log import RequestLog
 from budwood.server.responses_requests import ResponsesBody
 from budwood.server.service import Service
 from budwood.settings import MAX_QUEUE
@@ -58,18 +59,19 @@ def import_playground() -> ModuleType:
 
 def make_app(model: Model, access: Access | None, max_queue: int = MAX_QUEUE, with_playground: bool = False) -> FastAPI:
     """`access` is None for a replica, whose callers have been checked already."""
-    app = FastAPI(title="budwood", version=__version__, redoc_url=None, telemetry=NO_TELEMETRY)
+    app = FastAPI(title="budwood", version=__version__, docs_url=None, redoc_url=None, telemetry=NO_TELEMETRY)
     service = Service(model, max_queue)
     app.state.service = service
     _add_generation(app, service)
     _add_information(app, service)
     _add_administration(app, service, access.admin_key if access else None)
+    add_docs_page(app, model)
     if with_playground:
         import_playground().mount(app, PLAYGROUND, model, needs_key=bool(access and access.api_keys))
     add_error_replies(app)
     if access:
         add_access_check(app, access)
-    app.add_middleware(RequestLog, metrics=service.metrics)
+    app.add_middleware(RequestLog, requests=service.metrics.requests)
     return app
 
 
@@ -151,34 +153,26 @@ def _add_information(app: FastAPI, service: Service) -> None:
     for path in HEALTH_PATHS:
         app.get(path, summary="Whether the engine is running")(health)
 
-    @app.get("/info", summary="TGI: the model and its limits")
+    @app.get("/info", summary="TGI: the model, its identity and its limits")
     async def info() -> Response:
-        return JSONResponse(tgi.info(model, service.capacity.max_queue))
+        return JSONResponse(information.info(model, service.capacity.max_queue))
 
     @app.get("/metrics", summary="Prometheus metrics")
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    def model_entry(name: str) -> Json:
-        parent = None if name == model.base.finetune.name else model.base.finetune.name
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "budwood",
-            "root": name,
-            "parent": parent,
-        }
-
     @app.get("/v1/models", summary="OpenAI: the model, its base and every adapter")
     def models() -> Response:
-        return JSONResponse({"object": "list", "data": [model_entry(name) for name in model.adapters.names()]})
+        entries = information.model_entries(model, model.adapters.names(), started)
+        return JSONResponse({"object": "list", "data": entries})
 
     @app.get("/v1/models/{name:path}", summary="OpenAI: one of them")
     def one_model(name: str) -> Response:
-        if name not in model.adapters.names():
+        if not model.adapters.has(name):
             raise UnknownAdapterError(f"There is no adapter {name!a:.80}.")
-        return JSONResponse(model_entry(name))
+        loaded = model.adapters.ready(name)  # which may go by another name
+        [entry] = information.model_entries(model, [loaded.name if loaded else name], started)
+        return JSONResponse(entry)
 
 
 def _add_administration(app: FastAPI, service: Service, admin_key: str | None) -> None:

@@ -1,13 +1,17 @@
 """Errors in each protocol's own shape."""
 
 import logging
+import traceback
 from dataclasses import asdict
+from http import HTTPStatus
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
 
 from budwood.errors import (
+    AdapterFolderError,
     BudwoodError,
     BusyError,
     ContextError,
@@ -18,6 +22,7 @@ from budwood.errors import (
     UnsafeError,
 )
 from budwood.server.dialects import Dialect
+from budwood.settings import RULES
 
 log = logging.getLogger("budwood")
 
@@ -32,6 +37,19 @@ TOO_LONG = {
     Dialect.OPENAI: "This model's maximum context length is exceeded.",
     Dialect.ANTHROPIC: "The prompt is too long.",
 }
+LOG_FIELDS = "budwood.log_fields"  # in a request's scope: what its line in the log ends with
+STATUS_REASONS = {400: "the body is not JSON", 401: "wrong or missing key", 404: "no such route", 429: "overloaded"}
+REASONS = {  # the first that fits
+    UnknownAdapterError: "no such adapter",
+    ContextError: "too long for the context",
+    BusyError: "no memory for another blend",
+    RequestError: "invalid request",
+    LoadError: "the adapter cannot be loaded",
+}
+KNOWN_FIELDS = {  # an error's field may be any key that a client made up
+    *RULES, "model", "adapter", "input", "inputs", "prompt", "messages", "tools", "tool_choice", "max_tokens", "n",
+    "max_completion_tokens", "max_output_tokens", "response_format", "parameters", "stream", "dimensions",
+}  # fmt: skip
 
 
 class HttpError(RequestError):
@@ -58,13 +76,16 @@ def _status_and_message(error: Exception, dialect: Dialect) -> tuple[int, str]:
         return error.status, str(error)
     if isinstance(error, UnknownAdapterError):
         return 404, str(error)
+    if isinstance(error, AdapterFolderError):
+        return 500, str(error)
     if isinstance(error, BusyError):
         return 429, str(error)
     if isinstance(error, RequestError | LoadError):
         return (422 if dialect is Dialect.TGI else 400), str(error)
     if isinstance(error, EngineError):
         return 503, str(error)
-    log.error("A request failed.", exc_info=error)
+    frames = "".join(traceback.format_tb(error.__traceback__))  # without the message, which may quote the request
+    log.error("A request failed with %s.\n%s", type(error).__name__, frames.rstrip())
     message = str(error) if isinstance(error, BudwoodError) else "The server failed. Its log says why."
     return 500, message
 
@@ -91,6 +112,33 @@ def _tgi_body(error: Exception, status: int, message: str) -> dict[str, Any]:
     return {"error": message, "error_type": TGI_TYPES.get(status, "validation")}
 
 
+def note_error(scope: Scope, error: Exception) -> None:
+    """For the request's line in the log. Messages quote the client, so only the server's own faults give theirs."""
+    field = getattr(error, "field", None)
+    scope.setdefault(LOG_FIELDS, {}).update(error=_reason(error), field=field if field in KNOWN_FIELDS else None)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, AdapterFolderError | EngineError):
+        return str(error)
+    if isinstance(error, HTTPException | HttpError):
+        status = error.status if isinstance(error, HttpError) else error.status_code
+        return STATUS_REASONS.get(status) or HTTPStatus(status).phrase.lower()
+    if isinstance(error, UnsafeError):
+        return f"the {error.stage} did not pass the safety checks"
+    return next((reason for kind, reason in REASONS.items() if isinstance(error, kind)), type(error).__name__)
+
+
+class _ErrorResponse(JSONResponse):
+    def __init__(self, error: Exception, dialect: Dialect) -> None:
+        status, body = describe_error(error, dialect)
+        super().__init__(body, status, RETRY if isinstance(error, BusyError) else getattr(error, "headers", None))
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        note_error(scope, self._error)
+        await super().__call__(scope, receive, send)
+
+
 def error_response(error: Exception, dialect: Dialect) -> JSONResponse:
-    status, body = describe_error(error, dialect)
-    return JSONResponse(body, status, RETRY if isinstance(error, BusyError) else getattr(error, "headers", None))
+    return _ErrorResponse(error, dialect)

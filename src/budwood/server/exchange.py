@@ -15,8 +15,7 @@ from budwood.server.bodies import parse_body, read_bytes
 from budwood.server.call import Call, Json
 from budwood.server.capacity import Seat, check_size
 from budwood.server.dialects import Dialect
-from budwood.server.errors import error_response
-from budwood.server.metrics import LOG_NOTE
+from budwood.server.errors import LOG_FIELDS, error_response, note_error
 from budwood.server.service import Lane, Service
 
 LARGE_BODY_BYTES = 65_536
@@ -88,6 +87,7 @@ class Exchange:
             try:
                 await stream.await_end()
             except UnsafeError as refusal:
+                note_error(self._scope, refusal)
                 refusals[stream] = refusal
         is_large = has_large_body or sum(map(_reported_scores, streams)) > LARGE_REPLY_SCORES
         lane = self._service.large_replies if is_large else None
@@ -111,9 +111,11 @@ class Exchange:
                     while pieces := await stream.next_pieces():
                         await self._write_all(call.events(stream, place, pieces), lane)
                 except UnsafeError as refusal:
+                    note_error(self._scope, refusal)
                     await self._write_all(call.refusal_events(stream, place, refusal))
             last = "".join(call.last_events(streams))
         except Exception as error:
+            note_error(self._scope, error)
             last = call.error_event(error)
         await self._end(last.encode())
 
@@ -146,13 +148,12 @@ class Exchange:
             stream.close()
             self._service.metrics.record(stream)
         if streams:
-            name = streams[0].request.finetune.known_name
-            prompt_tokens = sum(len(stream.request.prompt.token_ids) for stream in streams)
-            new_tokens = sum(stream.progress.tokens for stream in streams)
-            steps = streams[0].progress.first_token_steps
-            self._scope[LOG_NOTE] = (
-                f" adapter={name} prompt_tokens={prompt_tokens} new_tokens={new_tokens} first_token_steps={steps}"
-            )
+            self._scope[LOG_FIELDS] |= {
+                "adapter": streams[0].request.finetune.known_name,
+                "prompt_tokens": sum(len(stream.request.prompt.token_ids) for stream in streams),
+                "new_tokens": sum(stream.progress.tokens for stream in streams),
+                "first_token_steps": streams[0].progress.first_token_steps,
+            }
         self._seat.hang_up = lambda: None  # or a cycle would keep the reply's memory until the next collection
 
 

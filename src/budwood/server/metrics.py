@@ -1,22 +1,14 @@
-"""Prometheus metrics, and the log line of each request."""
+"""Prometheus metrics."""
 
-import logging
-import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from budwood.api import Model, Stream
-from budwood.server.access import PLAYGROUND
-from budwood.server.errors import CLIENT_HUNG_UP
-
-log = logging.getLogger("budwood")
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-LOG_NOTE = "budwood.note"  # in a request's scope: what its log line ends with
 
 
 class _Gauges(Collector):
@@ -87,31 +79,3 @@ class Metrics:
         tokens_a_sequence = progress.tokens / request.settings.num_return_sequences
         if tokens_a_sequence > 1:
             self._per_token.observe((progress.seconds - progress.first_token_seconds) / (tokens_a_sequence - 1))
-
-
-class RequestLog:
-    """One line a request. It holds no prompt, and nothing else that a client wrote."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        started = time.perf_counter()
-        status = CLIENT_HUNG_UP  # until a reply begins
-
-        async def note_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, note_status)
-        finally:
-            route = getattr(scope.get("route"), "path", "-")
-            self._metrics.requests.labels(route, status).inc()
-            milliseconds = (time.perf_counter() - started) * 1000
-            level = logging.DEBUG if scope["path"].startswith(PLAYGROUND) else logging.INFO
-            log.log(level, "%s %s %d %.0f ms%s", scope["method"], route, status, milliseconds, scope.get(LOG_NOTE, ""))

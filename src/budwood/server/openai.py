@@ -8,6 +8,7 @@ from budwood.errors import UnsafeError
 from budwood.server.bodies import naming_fields, validate
 from budwood.server.call import Call, Json, array, encode, event, new_id
 from budwood.server.dialects import Dialect
+from budwood.server.information import system_fingerprint
 from budwood.server.openai_choices import ChatChoice, Choice, TextChoice
 from budwood.server.openai_requests import Body, ChatBody, CompletionBody
 from budwood.settings import GRAMMARS
@@ -37,7 +38,7 @@ class _OpenAiCall(Call):
         raise NotImplementedError
 
     def prepare(self, model: Model, finetune: Finetune, tenant: str) -> list[Request]:
-        self._head["model"] = finetune.name
+        self._head |= {"model": finetune.name, "system_fingerprint": system_fingerprint(model, finetune)}
         with naming_fields(self._body.field_names()):
             prompts = self._body.prompts()
             maker = model.request_maker(finetune, self._options, tenant)

@@ -39,8 +39,9 @@ def address(listener: socket.socket) -> str:
 def make_server(app: FastAPI) -> uvicorn.Server:
     app.state.server = uvicorn.Server(
         uvicorn.Config(
-            app, log_level="warning", access_log=False, ws="none", server_header=False, proxy_headers=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=DRAIN_SECONDS,
+            app, log_config=None, log_level="warning", access_log=False, ws="none",
+            server_header=False, proxy_headers=False, timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
         )
     )  # fmt: skip
     return app.state.server

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 from budwood.api import Finetune, Model
@@ -19,7 +20,8 @@ class Lane:
         self._threads = ThreadPoolExecutor(threads, f"budwood-{name}")
 
     async def run(self, work: Callable[[], Value]) -> Value:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        """With the request's id, for whatever the work logs."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, copy_context().run, work)
 
 
 class Service:

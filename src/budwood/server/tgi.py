@@ -5,23 +5,17 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from budwood import __version__
-from budwood.api import Completion, Finetune, Kind, Model, Piece, Request, Score, Stream
+from budwood.api import Completion, Finetune, Model, Piece, Request, Score, Stream
 from budwood.endpoints.body import EndpointBody
 from budwood.errors import RequestError, UnsafeError
 from budwood.server.bodies import validate
 from budwood.server.call import NEGLIGIBLE_LOGPROB, Call, Json, array, encode, event
 from budwood.server.pooled import PipelineCall
-from budwood.settings import GRAMMARS, MAX_SEQUENCES, MAX_STRINGS, RULES, read_settings, read_switch, read_value
+from budwood.settings import GRAMMARS, RULES, read_settings, read_switch, read_value
 
 FINISH_REASONS = {"eos": "eos_token", "stop": "stop_sequence", "length": "length", "time": "length"}
 SAMPLING_SETTINGS = ("do_sample", "temperature", "top_k", "top_p", "typical_p", "min_p")
 SEARCH_SETTINGS = ("num_beams", "num_return_sequences")
-PIPELINE_TAGS = {
-    Kind.WRITER: "text-generation",
-    Kind.CLASSIFIER: "text-classification",
-    Kind.EMBEDDER: "feature-extraction",
-}
 MAX_TOKENIZED = 2**18  # tokens in a reply of /tokenize
 
 
@@ -189,25 +183,3 @@ class TokenizeCall(Call):
         return array(
             {"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in places
         )
-
-
-def info(model: Model, max_queue: int) -> Json:
-    return {
-        "model_id": model.name,
-        "model_sha": None,
-        "model_pipeline_tag": PIPELINE_TAGS[model.adapters.main.kind],
-        "base_model_id": model.base.finetune.name,
-        "quantize": model.quantize,
-        "device": model.base.device,
-        "max_concurrent_requests": max_queue,
-        "max_best_of": 1,
-        "max_stop_sequences": MAX_STRINGS,
-        "max_input_tokens": model.context - 1,
-        "max_total_tokens": model.context,
-        "max_client_batch_size": MAX_SEQUENCES,
-        "validation_workers": 1,
-        "router": "budwood",
-        "version": __version__,
-        "sha": None,
-        "docker_label": None,
-    }

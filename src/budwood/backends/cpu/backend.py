@@ -90,6 +90,7 @@ class CpuBackend:
         self.isa = isa or choose_isa()
         noun = "threads" if threads > 1 else "thread"
         self.name = f"{threads} CPU {noun} ({self.isa.name})"
+        self.arithmetic = self.isa.name
         self.layout = f"cpu {LAYOUT_VERSION} {self.isa.panel_width} {self.isa.weight_offset}"
 
     def pack(self, weights: np.ndarray | Quantized) -> np.ndarray:

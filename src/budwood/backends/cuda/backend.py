@@ -138,6 +138,7 @@ class CudaBackend:
         self.gpu = gpu
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.name = f"{gpu.name} ({dtype})"
+        self.arithmetic = f"{self.name} {torch.__version__}"
 
     def record(self, forward: Forward, base: Patch, max_rows: int, exact: bool) -> CudaProgram:
         with _room_for("the model"):
