@@ -22,6 +22,12 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/cuda on a GPU, not in Triton's interpreter")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the workers end together."""
+    slow = ("test_real_models.py", "test_replicas.py", "test_limits.py", "test_check.py", "test_in_browser.py")
+    items.sort(key=lambda item: item.path.name not in slow)
+
+
 def pytest_configure(config):
     if not config.getoption("--gpu"):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
