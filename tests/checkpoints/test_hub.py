@@ -18,6 +18,10 @@ def hub(tiny):
         for place in ("step-2", "step-2/older")
         for path in tiny.adapter("plain").iterdir()
     }
+    modules = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
+    files |= {f"search/{path.name}": path.read_bytes() for path in tiny.adapter("plain").iterdir()}
+    files["search/modules.json"] = json.dumps(modules).encode()
+    files["search/1_Pooling/config.json"] = b'{"pooling_mode": "mean"}'
     fetched = []
 
     class Hub(BaseHTTPRequestHandler):

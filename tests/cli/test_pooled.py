@@ -114,7 +114,7 @@ def test_eval_of_rewards_and_values(kinds, adapters):
 
 
 def test_eval_of_embeddings_has_a_base(kinds, adapters):
-    queries = [text[:12] for text in TEXTS]
+    queries = [text[-12:] for text in TEXTS]
     cosines = kinds.embed(queries, adapter="search") @ kinds.embed(TEXTS, adapter="search").T
     rows = [{"anchor": query, "positive": text} for query, text in zip(queries, TEXTS, strict=True)]
     evaluation = budwood.evaluate(adapters["search"], rows, quantize="none")

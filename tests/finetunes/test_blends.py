@@ -43,7 +43,7 @@ def peft_logits(base, strengths):
         ("llama", {"saved": 0.5, "regex": 1.5}),
         ("llama", {"tokens": 0.25, "plain": 1}),
         ("phi3", {"plain": 0, "rslora": 0.5}),
-        ("qwen3_moe", {"experts": 0.5, "subset": -0.5}),
+        ("qwen3_moe", {"experts": 0.5}),
         ("gpt_neox", {"plain": 0.5, "rslora": -1}),  # the second runner
     ],
 )
@@ -56,6 +56,12 @@ def test_a_blend_is_pefts(tiny, family, strengths):
         assert oracle.kl(expected, model.logits(IDS, name)) < 1e-7
         assert min(oracle.kl(expected, logits) for logits in unblended) > 1e-3
         assert all(np.array_equal(model.logits(IDS, kind), one) for kind, one in zip(folders, unblended, strict=True))
+
+
+def test_experts_loras_add_up(tiny):
+    adapters = dict.fromkeys("ab", tiny.adapter("experts", "qwen3_moe"))
+    with budwood.load(tiny.base("qwen3_moe"), quantize="none", adapters=adapters) as model:
+        assert oracle.kl(model.logits(IDS, "a"), model.logits(IDS, "a*1.5+b*-0.5")) < 1e-7
 
 
 @given(st.lists(st.tuples(st.sampled_from(["a", "me/b-1.5", "c d"]), st.floats(-10, 10)), min_size=1, max_size=8))

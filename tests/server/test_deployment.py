@@ -6,7 +6,6 @@ import shutil
 import uuid
 from datetime import datetime
 
-import openai
 import pytest
 from support.commands import budwood as command
 from support.commands import serving, serving_process, wait_until
@@ -136,8 +135,9 @@ def test_identity_follows_what_changes_the_text(tiny, tmp_path):
     options = {"adapter_dir": folder.parent, "hide_paths": True}
 
     def fingerprint(server, name="a"):
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
-        return client.completions.create(model=name, prompt="Hi", max_tokens=1).system_fingerprint
+        return server.call("/v1/completions", {"model": name, "prompt": "Hi", "max_tokens": 1}).json[
+            "system_fingerprint"
+        ]
 
     def entry(server):
         return next(one for one in server.call("/v1/models").json["data"] if one["id"] == "a")

@@ -39,4 +39,4 @@ class Row:
 def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return value is None or value == []
+    return value is None or (isinstance(value, list) and not value)

@@ -63,7 +63,7 @@ class EndpointBody:
 
     def inputs(self, finetune: Finetune) -> list[Any]:
         recipe = finetune.recipe
-        given = self._body.get("inputs")
+        given: Any = self._body.get("inputs")
         if given is None:
             given = {name: self._body[name] for name in recipe.fields if name in self._body}
             if not given and (not recipe.fields or recipe.required_fields):

@@ -12,12 +12,13 @@ from tqdm import tqdm
 from budwood import cache
 from budwood.backends.cpu.calibration import MeasuringBackend, Squares, search_int4
 from budwood.backends.cpu.isa import choose_isa
-from budwood.backends.interface import PAGE_TOKENS, Chunk
+from budwood.backends.interface import Chunk
 from budwood.checkpoints.quantize import NF4
 from budwood.decoder.calibrated import Calibration
 from budwood.decoder.checkpoint import Checkpoint
 from budwood.decoder.decoder import Decoder
 from budwood.decoder.weights import Weights, progress_options
+from budwood.engine.memory import pages_for
 from budwood.engine.paged_runner import PagedRunner
 from budwood.errors import RequestError
 from budwood.loading.sensitivity import find_sensitive
@@ -62,8 +63,9 @@ def _measure(checkpoint: Checkpoint, prompts: list[list[int]], threads: int) -> 
     backend = MeasuringBackend(threads)
     decoder = Decoder(Weights(checkpoint, NF4.name, backend), STEP_ROWS)
     longest = min(max(map(len, prompts)) + NEW_TOKENS, checkpoint.architecture.context)
-    # Twice what the texts need. Only what is used takes memory.
-    kv_bytes = 2 * len(prompts) * (longest // PAGE_TOKENS + 2) * sum(decoder.program.state.page_bytes.values())
+    # No more than the texts need, since the trials would fill any spare pages.
+    pages = sum(pages_for(len(prompt) + NEW_TOKENS) for prompt in prompts)
+    kv_bytes = pages * sum(decoder.program.state.page_bytes.values())
     with closing(PagedRunner(decoder, kv_bytes)) as runner:
         texts = _write(runner, [prompt[: longest // 2] for prompt in prompts], longest, backend.squares)
         energies: dict[str, np.ndarray] = {}
@@ -87,7 +89,8 @@ def _write(runner: PagedRunner, prompts: list[list[int]], longest: int, squares:
         for text, own in zip(texts, caches, strict=True):
             start = len(own.tokens)
             end = min(len(text), start + (most_rows if step else 1))
-            own.reserve(end)
+            has_room = own.reserve(end)
+            assert has_room
             chunks.append(Chunk(own, text[start:end], start, scored_rows=int(end == len(text))))
         for text, logits in zip(texts, runner.forward(chunks), strict=True):
             assert not isinstance(logits, Exception)

@@ -35,7 +35,7 @@ class RequestLog:
             return await self._app(scope, receive, send)
         started = time.perf_counter()
         given_id = Headers(scope=scope).get(ID_HEADERS[0], "")
-        request_id = scope.setdefault(ID_IN_SCOPE, given_id if _PROXYS_ID.fullmatch(given_id) else new_id())
+        request_id: str = scope.setdefault(ID_IN_SCOPE, given_id if _PROXYS_ID.fullmatch(given_id) else new_id())
         scope[LOG_FIELDS] = {}
         status = CLIENT_HUNG_UP  # until a reply begins
         is_logged = False
