@@ -56,7 +56,7 @@ def read_deployment(table: Mapping[str, Any]) -> Deployment:
     if type(version) is int and version > VERSION:  # before its keys, which this release may not know
         raise BudwoodError(f"version {version} needs a newer budwood. This one reads version {VERSION}.")
     if type(version) is not int or version != VERSION:
-        raise BudwoodError(f"version must be {VERSION}.")
+        raise BudwoodError(f"version must be the number {VERSION}.")
     known = ("version", "model", "adapters", *OPTIONS, *SERVE_OPTIONS)
     for key in values:
         if key not in known:

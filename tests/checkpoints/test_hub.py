@@ -18,7 +18,8 @@ def hub(tiny):
         for place in ("step-2", "step-2/older")
         for path in tiny.adapter("plain").iterdir()
     }
-    modules = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in paths.items()]
     files |= {f"search/{path.name}": path.read_bytes() for path in tiny.adapter("plain").iterdir()}
     files["search/modules.json"] = json.dumps(modules).encode()
     files["search/1_Pooling/config.json"] = b'{"pooling_mode": "mean"}'
@@ -83,6 +84,10 @@ def test_subfolder_and_revision_then_offline(tiny, hub, run):
     assert run("me/lora/step-2@v2").stdout == expected
     assert sorted(set(hub.fetched)) == ["step-2/adapter_config.json", "step-2/adapter_model.safetensors"]
     assert run("me/lora/step-2", "--revision", "v2", HF_HUB_OFFLINE="1").stdout == expected
+
+
+def test_an_embedding_models_subfolders_come_too(run):
+    assert_refused(run("me/lora/search@v2"), "embed has no option 'max_new_tokens'")  # so it has loaded
 
 
 @pytest.mark.parametrize(

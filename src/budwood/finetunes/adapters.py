@@ -126,6 +126,9 @@ class Adapters:
         """Of exactly this name."""
         return name in self._fixed or name in self._added or name in self._aliases or bool(self._subfolder(name))
 
+    def is_blend(self, name: str) -> bool:
+        return bool(self._terms(name))
+
     def _terms(self, name: str) -> list[tuple[str, float]] | None:
         """None unless it is a blend. An adapter with exactly that name wins."""
         return None if self.has(name) else read_blend(name, self.has)

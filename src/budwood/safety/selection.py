@@ -61,7 +61,7 @@ class Safety:
         self._loaded: dict[str, Guard] = {}
         self._names = [*(of_main if self._uses_recipes else ()), *(one for one in chosen if isinstance(one, str))]
         self._objects = [Guard(one) for one in chosen if isinstance(one, Checker)]
-        self._named([name for name in self._names if not name.startswith("classifier:")], download=True)
+        self._named([name for name in self._names if not name.startswith("classifier")], download=True)
 
     def guards(self, of_recipe: Sequence[str], download: bool) -> tuple[Guard, ...]:
         own = self._named(of_recipe, download) if self._uses_recipes else []

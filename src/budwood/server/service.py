@@ -34,8 +34,13 @@ class Service:
         self.grammars = Lane("grammars", threads=2)
         self.large_replies = Lane("large-replies", threads=1)
         self.loads = Lane("loads", threads=4)
+        self.blends = Lane("blends", threads=1)  # clients can make up any number of them
 
     async def finetune(self, name: Any) -> Finetune:
         """`name` is as a client gave it."""
         name = None if name == "" else name
-        return self.model.adapters.ready(name) or await self.loads.run(lambda: self.model.adapters.get(name))
+        adapters = self.model.adapters
+        if finetune := adapters.ready(name):
+            return finetune
+        lane = self.blends if adapters.is_blend(name) else self.loads
+        return await lane.run(lambda: adapters.get(name))
