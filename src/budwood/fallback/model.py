@@ -30,7 +30,8 @@ class TorchModel:
         self._name = source.name
         self.digest = tensors.digest
         self.device_name = f"transformers on the {'GPU' if on_gpu else 'CPU'}"
-        hardware = torch.cuda.get_device_name() if on_gpu else (torch.backends.cpu.get_cpu_capability(), threads)
+        has_card = on_gpu and torch.cuda.is_available()  # Triton's interpreter passes for a GPU without one
+        hardware = torch.cuda.get_device_name() if has_card else (torch.backends.cpu.get_cpu_capability(), threads)
         self.arithmetic = repr((hardware, torch.__version__, peft.__version__))
 
         with _reporting(source):
