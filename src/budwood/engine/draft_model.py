@@ -16,20 +16,8 @@ from budwood.engine.sequences import Sequence
 from budwood.engine.step_times import StepTimes
 
 MAX_HIT_RATES = 256  # one for each tenant and adapter
-CONTEXT_UNIT_TOKENS = 512  # steps are timed apart by the tokens that they attend to: under this, twice this, and so on
-GUESS_COUNT_BITS = 3  # and by so many leading bits of their number of guesses
 LEAST_EXPECTED_TOKENS = 32  # a reply is expected to go on for this many, and as many again as it has
 MOST_ROWS_IN_FIRST_PASS = MAX_DEPTH + 2  # of one sequence. More than this is read in passes of its own.
-
-
-def _load(sequences: int, context_tokens: int) -> tuple[int, int]:
-    return sequences, (context_tokens // CONTEXT_UNIT_TOKENS).bit_length()
-
-
-def _rounded(guesses: int) -> int:
-    """So that a large batch soon meets a number again."""
-    unit = 1 << max(0, guesses.bit_length() - GUESS_COUNT_BITS)
-    return round(guesses / unit) * unit
 
 
 class DraftModel:
@@ -47,13 +35,7 @@ class DraftModel:
     def time_step(self, chunks: list[Chunk[Cache]], seconds: float) -> None:
         """Of the large model."""
         self._step += 1
-        rows = sum(chunk.row_count for chunk in chunks)
-        guesses = sum(chunk.guessed_rows for chunk in chunks)
-        if rows - guesses == len(chunks):
-            load = _load(len(chunks), context_tokens=sum(chunk.first_position for chunk in chunks))
-            self._step_times.record(load, len(chunks) + _rounded(guesses), seconds, self._step)
-        else:
-            self._step_times.record_prompt(rows, seconds)
+        self._step_times.record_step(chunks, seconds, self._step)
 
     def guess(self, drafters: list[Drafter], running: list[Sequence]) -> set[Drafter]:
         """Gives those whose drafts it has made."""
@@ -81,8 +63,7 @@ class DraftModel:
 
     def _depth(self, lines: list[Line], running: list[Sequence]) -> Depth | None:
         """None until steps like the next have been timed."""
-        load = _load(len(running), context_tokens=sum(sequence.computed_tokens for sequence in running))
-        steps = self._step_times.curve(load, self._step)
+        steps = self._step_times.curve_of(running, self._step)
         if not steps:
             return None
         return Depth(

@@ -90,6 +90,7 @@ class Drafter:
         self._indexed_up_to = 1
         self._guesses: list[list[Guess]] = []  # for each coming position. Those not worth a row are counted too.
         self._from_model = 0  # how many of the draft's first tokens are the draft model's
+        self.expected_tokens = 0.0  # how many of the others are likely to be accepted
 
     @property
     def most_guesses(self) -> int:
@@ -120,6 +121,7 @@ class Drafter:
         """At each position the draft model's guess comes first, and the others are only counted."""
         self._guesses = guesses
         self._from_model = kept
+        self.expected_tokens = 0.0
         self.sequence.draft = [own.token for own, *_ in guesses[:kept]]
 
     def extend(self, chance: float) -> None:
@@ -138,6 +140,7 @@ class Drafter:
             if not self._costs.pays(chance, earlier_guesses=len(draft)):
                 break
             draft.append(guess.token)
+            self.expected_tokens += chance
             source = match.source + 1 if match.length and guess.token == tokens[match.source] else 0
 
     def copy_after(self, draft: list[int]) -> tuple[Guess | None, bool]:

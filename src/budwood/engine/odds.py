@@ -4,6 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from budwood.backends.interface import Chunk
+from budwood.engine.runner import Cache
+from budwood.engine.sequences import Sequence
+from budwood.engine.step_times import StepTimes, rounded
+
 LONG_STEP_ROWS = 24  # from here on arithmetic, and not memory, bounds a step
 NEW_TIMING_WEIGHT = 0.3  # in the running means of seconds
 ROWS_A_STEP_IS_WORTH = 6  # assumed until a long step has been timed
@@ -32,8 +37,15 @@ class RowCosts:
         self._step_seconds = 0.0  # of a step that only decodes
         self._hidden_rows = 0  # for each sequence
         self.break_even_chance = 1.0  # a guess that is less likely than this does not pay for a full row
+        self._step_times = StepTimes()
+        self._step = 0
 
-    def time_step(self, seconds: float, sequences: int, rows: int, guesses: int) -> None:
+    def time_step(self, chunks: list[Chunk[Cache]], seconds: float) -> None:
+        self._step += 1
+        self._step_times.record_step(chunks, seconds, self._step)
+        sequences = len(chunks)
+        rows = sum(chunk.row_count for chunk in chunks)
+        guesses = sum(chunk.guessed_rows for chunk in chunks)
         if rows >= LONG_STEP_ROWS:
             self._row_seconds = _running_mean(self._row_seconds, seconds / rows)
         only_decodes = rows - guesses == sequences
@@ -52,6 +64,18 @@ class RowCosts:
     def pays(self, chance: float, earlier_guesses: int) -> bool:
         cost = HIDDEN_ROW_COST if earlier_guesses < self._hidden_rows else 1
         return chance >= self.break_even_chance * cost
+
+    def drafts_pay(self, running: list[Sequence], expected_tokens: float) -> bool:
+        """Whether the next step gives more tokens a second with its drafts than without, by the times of such steps.
+
+        `pays` takes every row to cost the same. But a second row can be dear, as where it needs another kernel.
+        """
+        steps = self._step_times.curve_of(running, self._step)
+        if not steps or any(sequence.pending_tokens != 1 for sequence in running):
+            return True
+        sequences = len(running)
+        rows = sequences + rounded(sum(len(sequence.draft) for sequence in running))
+        return (sequences + expected_tokens) / steps.seconds(rows) > sequences / steps.seconds(sequences)
 
 
 @dataclass

@@ -35,11 +35,10 @@ class Speculation:
         return Drafter(sequence, draws, memory, self.costs, self.counts)
 
     def time_step(self, batch: Mapping[Sequence, Chunk[Cache]], seconds: float) -> None:
-        rows = sum(len(chunk.tokens) for chunk in batch.values())
-        guesses = sum(chunk.guessed_rows for chunk in batch.values())
-        self.costs.time_step(seconds, sequences=len(batch), rows=rows, guesses=guesses)
+        chunks = list(batch.values())
+        self.costs.time_step(chunks, seconds)
         if self.model:
-            self.model.time_step(list(batch.values()), seconds)
+            self.model.time_step(chunks, seconds)
 
     def guess(self, running: list[Sequence]) -> None:
         """Gives each waiting sequence its draft."""
@@ -49,3 +48,7 @@ class Speculation:
         for drafter in drafters:
             if drafter not in served:
                 drafter.draft()
+        expected_tokens = sum(drafter.expected_tokens for drafter in drafters)
+        if expected_tokens and not served and not self.costs.drafts_pay(running, expected_tokens):
+            for drafter in drafters:
+                drafter.sequence.draft = []  # its guesses are still counted, so their chances stay known

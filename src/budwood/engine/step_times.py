@@ -4,10 +4,29 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from statistics import median_low
+from typing import TYPE_CHECKING
+
+from budwood.backends.interface import Chunk
+from budwood.engine.runner import Cache
+
+if TYPE_CHECKING:
+    from budwood.engine.sequences import Sequence
 
 SAMPLES_KEPT = 5  # for each number of rows. Their median is used, so one disturbed step changes nothing.
 SAMPLES_NEEDED = 2
 FRESH_STEPS = 300  # a time that was not taken again for so many steps is forgotten
+CONTEXT_UNIT_TOKENS = 512  # steps are timed apart by the tokens that they attend to: under this, twice this, and so on
+GUESS_COUNT_BITS = 3  # and by so many leading bits of their number of guesses
+
+
+def _load(sequences: int, context_tokens: int) -> tuple[int, int]:
+    return sequences, (context_tokens // CONTEXT_UNIT_TOKENS).bit_length()
+
+
+def rounded(guesses: int) -> int:
+    """So that a large batch soon meets a number again."""
+    unit = 1 << max(0, guesses.bit_length() - GUESS_COUNT_BITS)
+    return round(guesses / unit) * unit
 
 
 class _Timing:
@@ -61,6 +80,21 @@ class StepTimes:
         self._timings: dict[Hashable, dict[int, _Timing]] = defaultdict(lambda: defaultdict(_Timing))
         self.least_row_seconds = 0.0  # of the step that was quickest for each row
         self.rows_of_least = 0
+
+    def record_step(self, chunks: list[Chunk[Cache]], seconds: float, step: int) -> None:
+        """One of the engine's."""
+        rows = sum(chunk.row_count for chunk in chunks)
+        guesses = sum(chunk.guessed_rows for chunk in chunks)
+        if rows - guesses == len(chunks):
+            load = _load(len(chunks), context_tokens=sum(chunk.first_position for chunk in chunks))
+            self.record(load, len(chunks) + rounded(guesses), seconds, step)
+        else:
+            self.record_prompt(rows, seconds)
+
+    def curve_of(self, running: "list[Sequence]", step: int) -> Curve:
+        """For a step in which these decode."""
+        load = _load(len(running), context_tokens=sum(sequence.computed_tokens for sequence in running))
+        return self.curve(load, step)
 
     def record(self, load: Hashable, rows: int, seconds: float, step: int) -> None:
         self._timings[load][rows].add(seconds, step)
