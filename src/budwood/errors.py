@@ -67,8 +67,8 @@ class EngineError(BudwoodError):
     """The engine has stopped, or could not finish a valid request."""
 
 
-class NoRoomError(EngineError):
-    """The device ran out of memory in a step. Its requests fail, and the engine goes on."""
+class StepError(EngineError):
+    """The device failed in one step, as when its memory is full. Its requests fail, and the engine goes on."""
 
 
 def first_line(error: BaseException) -> str:

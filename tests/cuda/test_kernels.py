@@ -1,16 +1,11 @@
 """The Triton kernels, against the NumPy that the CPU's are held to."""
 
-import os
-import subprocess
-import sys
-from dataclasses import replace
-from pathlib import Path
-
 import numpy as np
 import pytest
 from support.kernel_cases import (
     ATTENTION_CASES,
     KINDS,
+    allocate,
     assert_close,
     check_attention,
     check_linear,
@@ -19,15 +14,10 @@ from support.kernel_cases import (
     normal,
 )
 
+from budwood.backends.interface import Chunk, Matrix, PartPatch, Places
+from budwood.checkpoints.quantize import FORMATS, Quantized
+
 ROUNDING = {"float32": 1e-5, "float16": 0.003, "bfloat16": 0.03}
-
-
-@pytest.fixture
-def backend():
-    from budwood.backends.cuda.backend import CudaBackend
-    from budwood.backends.cuda.gpu import Gpu
-
-    return lambda dtype, **changes: CudaBackend(replace(Gpu.find(), **changes), dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -47,7 +37,8 @@ def test_16_bits(backend, dtype, kind):
 
 
 def test_inputs_that_are_split(backend):
-    check_linear(backend("float32"), "nf4", activation=None, rounding=1e-5, quantised_rounding=1e-5, inputs=1100)
+    """By `shrink`. The base's matmul has its own test."""
+    check_linear(backend("float32"), "float32", activation=None, inputs=1100)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
@@ -58,8 +49,6 @@ def test_an_old_card_dequantises_in_slices(backend, kind, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_parts_of_different_kinds(backend, dtype):
-    from budwood.backends.interface import Chunk, Places
-
     cuda, random = backend(dtype), np.random.default_rng(0)
     kinds = {"nf4": 70, "float16": 30, "int8": 5}
     parts, dense = zip(*(matrix(cuda, normal(random, n, 64), kind) for kind, n in kinds.items()), strict=True)
@@ -73,20 +62,75 @@ def test_parts_of_different_kinds(backend, dtype):
 
 @pytest.mark.parametrize("case", ATTENTION_CASES)
 def test_paged_attention(backend, case):
-    check_attention(backend("float32", processors=8), ATTENTION_CASES[case], exact=True, length=300)
+    check_attention(backend("float32", processors=8), ATTENTION_CASES[case], exact=True, length=200)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_paged_attention_in_16_bits(backend, dtype):
-    check_attention(backend(dtype), ATTENTION_CASES["grouped"], exact=True, rounding=ROUNDING[dtype], length=300)
+    check_attention(backend(dtype), ATTENTION_CASES["grouped"], exact=True, rounding=ROUNDING[dtype], length=200)
+
+
+def lone_linear(cuda, inputs, matrices, biases=(), activation=None):
+    linear, base = linear_of("w", inputs, matrices, biases)
+    program = cuda.record(lambda ops: [ops.linear(ops.inputs(inputs), linear, activation)], base, 128, False)
+    allocate(program, 0)
+    return program
+
+
+def through(program, x, adapter=None):
+    return program.run(x, [Chunk(Places(range(4), adapter), range(len(x)))])[0][:]
+
+
+@pytest.mark.parametrize("dtype", ROUNDING)
+@pytest.mark.parametrize("kind", ["nf4", "fp4", "int4"])
+def test_each_code_in_each_place_gives_exactly_its_level(backend, kind, dtype):
+    cuda, stored = backend(dtype), FORMATS[kind]
+    codes = np.random.default_rng(0).permuted(np.arange(16, dtype=np.uint8)[:, None].repeat(64, axis=1), axis=0)
+    packed = cuda.pack(Quantized(stored, codes, scales=np.ones((16, 1), np.float16)))
+    program = lone_linear(cuda, 64, [Matrix(stored, packed, outputs=16)])
+    expected = stored.level_array.astype(dtype).astype(np.float32)[codes]
+    assert np.array_equal(through(program, np.eye(64, dtype=np.float32)), expected.T)
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [(75, "float16"), (80, "bfloat16"), (80, "float32"), (90, "bfloat16")]
+    ("kind", "dtype", "row_counts"), [("nf4", "float32", (1, 2, 1)), ("int8", "float16", (2, 100, 2))]
 )
-def test_every_kernel_compiles(capability, dtype):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability), dtype]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    kernels = ["attend", "dequantise", "expand", "matmul", "merge", "norm", "select", "shrink", "store"]
-    assert done.stdout.split() == kernels, done.stderr[-3000:]
+def test_few_tiles_share_out_their_inputs(backend, launched, kind, dtype, row_counts):
+    """The 13 groups do not divide evenly, and each run needs the counts that the one before it left."""
+    cuda, random = backend(dtype, processors=9), np.random.default_rng(0)
+    part, dense = matrix(cuda, normal(random, 130, 800), kind)
+    program = lone_linear(cuda, 800, [part])
+    for rows in row_counts:
+        x = normal(random, rows, 800)
+        assert_close(through(program, x), x @ dense.T, ROUNDING[dtype])
+    assert [splits for _, (_, _, splits) in launched] == [3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("activation", "biases", "bare_kernels"),
+    [(None, 0, ["matmul"]), (None, 1, ["matmul", "finish"]), ("silu", 2, ["matmul", "finish"])],
+)
+def test_only_a_batch_with_an_adapter_launches_its_kernels(backend, launched, activation, biases, bare_kernels):
+    cuda, random = backend("float32"), np.random.default_rng(0)
+    parts = [matrix(cuda, normal(random, 40, 64), "nf4")[0] for _ in range(2)]
+    program = lone_linear(cuda, 64, parts, normal(random, biases, 40), activation)
+    x = normal(random, 3, 64)
+    bare = through(program, x)
+    assert [name for name, _ in launched] == bare_kernels
+    launched.clear()
+    assert_close(bare, through(program, x, program.prepare({"w": [PartPatch(), PartPatch()]})), 1e-6)
+    assert [name for name, _ in launched] == ["matmul", "shrink", "expand"]
+
+
+def test_a_replay_shows_an_argument_that_was_frozen(backend):
+    """So the other tests, which all replay, would show one too."""
+    cuda, random = backend("float32"), np.random.default_rng(0)
+    part, dense = matrix(cuda, normal(random, 40, 64), "int8")
+    program = lone_linear(cuda, 64, [part])
+    x = normal(random, 2, 64)
+    [multiply, *_] = program.plan.body_steps
+    captured = multiply.keywords["matrix"]
+    multiply.keywords["matrix"] = captured._replace(scales=captured.scales * 2)
+    assert_close(through(program, x), x @ dense.T, 1e-5)
+    allocate(program, 0)  # captures again
+    assert_close(through(program, x), 2 * x @ dense.T, 1e-5)

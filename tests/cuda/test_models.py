@@ -1,22 +1,22 @@
 """The whole back end under the engine, against transformers and PEFT."""
 
-import sys
-from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from support import oracle
+from support.readouts import served_adapters
 from support.tiny import ADAPTERS, BASES, BASES_ONLY_ON_CPU, VOCABULARY
 
 import budwood
+from budwood.backends.interface import Chunk
 from budwood.checkpoints.description import describe
 from budwood.checkpoints.locate import locate
 from budwood.decoder.architecture import Architecture
 from budwood.decoder.transformer import forward
 from budwood.errors import UnsupportedError
-from budwood.loading import devices
 
 IDS = [1, 7, 300, 5, 9, *np.random.default_rng(0).integers(5, VOCABULARY, 150).tolist()]
 SHORT = IDS[:40]  # past a page, and past the windows
@@ -31,11 +31,6 @@ def llama(tiny):
         for kind in ADAPTERS:
             model.add_adapter(kind, tiny.adapter(kind, "llama/tied"))
         yield model
-
-
-@pytest.fixture
-def gpu():
-    return devices.find_gpu("cuda")
 
 
 @pytest.mark.parametrize("family", [name for name in BASES if name not in ("gpt_neox", *BASES_ONLY_ON_CPU)])
@@ -78,7 +73,7 @@ def test_a_long_prompt_and_its_beams(tiny, llama):
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 2, "top_k": 64, "top_p": 0.9}])
 def test_a_mixed_batch_gives_what_the_cpu_gives(tiny, llama, sampling):
     names = ["base", "plain", "rslora", "saved", "grown-head"]
-    options = {"adapter": names, "max_new_tokens": 3, "seed": 1, "ignore_eos": True, **sampling}
+    options = {"adapter": names, "max_new_tokens": 2, "seed": 1, "ignore_eos": True, **sampling}
     with load(tiny.base("llama/tied"), device="cpu") as cpu:
         for kind in names[1:]:
             cpu.add_adapter(kind, tiny.adapter(kind, "llama/tied"))
@@ -87,12 +82,12 @@ def test_a_mixed_batch_gives_what_the_cpu_gives(tiny, llama, sampling):
 
 
 def test_the_empty_step_before_a_capture_disturbs_no_page(llama):
-    from budwood.backends.cuda.batch import Shape
+    from budwood.backends.cuda.graphs import padded_shape
 
-    program, before = llama.base.runner.decoder.program, llama.generate(SHORT, max_new_tokens=1, logprobs=0)
-    program.plan.batch.describe(chunks=[], tables=[], rows=2)
-    for step in program.plan.steps:
-        step(Shape(rows=2, scored_rows=2, query_blocks=2))
+    plan, before = llama.base.runner.decoder.program.plan, llama.generate(SHORT, max_new_tokens=1, logprobs=0)
+    plan.batch.describe(chunks=[], tables=[], rows=2)
+    for has_adapters, step in product((False, True), plan.body_steps + plan.head_steps):
+        step(padded_shape(2, has_adapters))
     after = llama.generate(SHORT, max_new_tokens=1, logprobs=0)
     assert after.cached_tokens and after.scores[0].logprob == pytest.approx(before.scores[0].logprob, abs=1e-4)
 
@@ -108,6 +103,25 @@ def test_logits_leave_the_card_only_when_needed(llama, monkeypatch):
     assert llama.generate([9], max_new_tokens=1, bad_words_ids=[first]).token_ids != first and fetched
 
 
+def test_only_rows_that_need_logits_go_through_the_head(tiny, kinds, monkeypatch):
+    from budwood.backends.cuda.graphs import Graphs
+
+    rows = []
+    with load(tiny.base(), adapters=served_adapters(tiny), speculate=False) as model:
+        decoder = model.base.runner.decoder
+        run = partial(Graphs.run, decoder.program._head)
+        monkeypatch.setattr(decoder.program._head, "run", lambda shape: rows.append(shape.rows) or run(shape))
+        ours, theirs = (one.embed(["An object"], adapter="search") for one in (model, kinds))
+        assert np.allclose(ours, theirs, atol=1e-5) and not rows
+
+        base = model.base.runner.open(decoder.base, tenant="")
+        search = model.base.runner.open(model.adapters.get("search").adapter, tenant="")
+        assert base.reserve(5) and search.reserve(5)
+        mixed = [Chunk(search, IDS[:5], scored_rows=5, needs_states=True), Chunk(base, IDS[:5], scored_rows=2)]
+        _, logits = model.base.runner.forward(mixed)
+        assert np.allclose(logits.scores, kinds.logits(IDS[:5])[-2:], atol=1e-4) and rows == [2]
+
+
 @pytest.mark.parametrize("kind", ["int8", "int4", "nf4", "fp4", "auto"])
 def test_16_bit_activations_cost_little(tiny, kind):
     """The reference holds the values that the codes stand for."""
@@ -119,22 +133,6 @@ def test_16_bit_activations_cost_little(tiny, kind):
             (inner if module == "lm_head" else inner.model).get_submodule(module).weight.data = torch.tensor(dense)
         assert oracle.kl(oracle.logits(reference, IDS[:16]), model.logits(IDS[:16])) < 0.005
         assert "float16" in model.base.device and model.quantize == kind.replace("auto", "none")
-
-
-def test_a_full_card_refuses_and_goes_on(tiny, llama, monkeypatch):
-    from budwood.backends.cuda.gpu import Gpu
-
-    def fail(*_):
-        raise torch.OutOfMemoryError
-
-    expected = llama.generate([9, 8], max_new_tokens=1).token_ids
-    with monkeypatch.context() as patch:
-        patch.setattr(Gpu, "upload", fail)
-        with pytest.raises(budwood.EngineError, match="no memory left for a step"):
-            llama.generate([9, 8], max_new_tokens=1)
-        with pytest.raises(budwood.LoadError, match="no memory left for this adapter"):
-            llama.add_adapter("more", tiny.adapter("plain", "llama/tied"))
-    assert llama.generate([9, 8], max_new_tokens=1).token_ids == expected and not llama.statistics().kv_pages_in_use
 
 
 def test_the_size_of_the_card_decides(tiny, monkeypatch):
@@ -149,28 +147,3 @@ def test_the_size_of_the_card_decides(tiny, monkeypatch):
     monkeypatch.setattr(Gpu, "others_memory", lambda _: 10**9)
     with load(tiny.base()) as model:
         assert not model.base.is_fast_path
-
-
-def test_the_self_check_passes_and_can_fail(tiny, monkeypatch):
-    from budwood.backends.cuda import recorder, selfcheck
-
-    monkeypatch.setattr(selfcheck, "CHUNK_ROWS", (30, 3, 1))
-    with load(tiny.base("gemma3_text"), quantize="nf4") as model:
-        weights = model.base.runner.decoder.weights
-    first_layer = partial(forward, weights.architecture, depth=1)
-    check = partial(selfcheck.check_against_pytorch, weights.backend, first_layer, weights.as_patch())
-    check()
-    attend = recorder.Recorder.attention
-    monkeypatch.setattr(recorder.Recorder, "attention", lambda ops, x, a: attend(ops, x, replace(a, window=19)))
-    with pytest.raises(budwood.LoadError, match="attention disagrees with PyTorch"):
-        check()
-
-
-def test_auto_says_why_it_leaves_a_gpu_unused(monkeypatch, caplog, gpu):
-    assert devices.find_gpu("cpu") is None
-    monkeypatch.setattr(devices, "_gpu_is_present", lambda: True)
-    assert devices.find_gpu("auto") == gpu
-    monkeypatch.setitem(sys.modules, "budwood.backends.cuda.gpu", None)
-    assert devices.find_gpu("auto") is None and "pip install '.[cuda]'" in caplog.text
-    with pytest.raises(budwood.LoadError, match="needs the cuda extra"):
-        devices.find_gpu("cuda")

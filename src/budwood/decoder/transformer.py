@@ -5,12 +5,12 @@ from budwood.decoder.architecture import Architecture
 from budwood.decoder.layers import Layer, Mixer, OwnInput
 
 
-def forward(model: Architecture, ops: Operations, depth: int | None = None) -> list[Tensor]:
+def forward(model: Architecture, ops: Operations, layers: list[Layer] | None = None) -> list[Tensor]:
     """From embedded tokens to the scored rows' logits, if there is a head, and hidden states.
 
-    `depth` keeps only the first layers.
+    `layers` keeps only those.
     """
-    layers = model.layers[:depth]
+    layers = layers or model.layers
     last_with_state = next(layer for layer in reversed(layers) if layer.mixer.keeps_state)
     stream = _Stream(ops, ops.inputs(model.hidden), model.update_factor)
     layer_inputs: list[Tensor] = []  # a projection and an embedding, each with a part for every layer

@@ -10,7 +10,7 @@ from budwood.decoder.decoder import Decoder
 from budwood.engine.memory import KvMemory
 from budwood.engine.pages import PagedCache
 from budwood.engine.runner import Adapter, Cache, PageUse
-from budwood.errors import NoRoomError
+from budwood.errors import StepError
 
 
 class PagedRunner:
@@ -43,7 +43,7 @@ class PagedRunner:
             chunk.cache.begin_step(chunk)
         try:
             logits = self.decoder.forward(paged)
-        except NoRoomError as error:
+        except StepError as error:
             return [error] * len(chunks)
         for chunk in paged:
             chunk.cache.end_step(chunk)

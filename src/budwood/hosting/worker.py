@@ -14,7 +14,7 @@ import threading
 from typing import Any, BinaryIO
 
 import budwood
-from budwood.errors import BudwoodError, EngineError, NoRoomError, first_line
+from budwood.errors import BudwoodError, EngineError, StepError, first_line
 from budwood.logs import log_to_stderr
 
 log = logging.getLogger("budwood")
@@ -69,7 +69,7 @@ def _describe(error: Exception) -> dict[str, Any]:
     return {
         "error": str(error),
         "missing_extra": missing_extra[1] if missing_extra else None,
-        "needs_restart": isinstance(error, EngineError) and not isinstance(error, NoRoomError),
+        "needs_restart": isinstance(error, EngineError) and not isinstance(error, StepError),
     }
 
 

@@ -1,21 +1,26 @@
 """Chooses the device, and with it the back end and the quantisation."""
 
 import ctypes
+import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from budwood.backends.cpu.backend import CpuBackend
+from budwood.backends.interface import Forward, Patch
 from budwood.checkpoints.packing import INTEGER_METHODS
 from budwood.checkpoints.quantize import NF4
+from budwood.decoder.architecture import Architecture
 from budwood.decoder.checkpoint import Checkpoint
+from budwood.decoder.layers import Layer
 from budwood.decoder.transformer import forward
 from budwood.decoder.weights import Weights
 from budwood.engine.sequences import MAX_RUNNING
-from budwood.errors import LoadError, UnsupportedError, needs_extra
+from budwood.errors import BudwoodError, LoadError, UnsupportedError, first_line, needs_extra
 from budwood.machine import available_memory
 
 if TYPE_CHECKING:
@@ -26,6 +31,9 @@ log = logging.getLogger("budwood")
 DEVICES = ("auto", "cpu", "cuda")
 CPU_ROWS, GPU_ROWS = 256, 1024  # tokens in one step
 CPU_KV_TOKENS = 16384  # held by default, or the model's context if that is longer
+UNUSED_GPU = "There is a GPU, but the model runs on the CPU. %s"
+
+Started = TypeVar("Started")
 
 
 class Placement(NamedTuple):
@@ -52,18 +60,49 @@ def find_gpu(device: str) -> "Gpu | None":
     if device == "cpu" or (device == "auto" and not _gpu_is_present()):
         return None
     try:
-        with needs_extra("cuda", "Running on a GPU"):
-            from budwood.backends.cuda.gpu import OLDEST, Gpu
-        if not (gpu := Gpu.find()):
-            raise LoadError("PyTorch sees no GPU. It needs NVIDIA's driver, and must be a build for CUDA.")
-        if gpu.capability < OLDEST:
-            raise LoadError(f"{gpu.name} is too old: the GPU kernels need compute capability 7.5.")
+        return _usable_gpu()
     except LoadError as error:
         if device == "cuda":
             raise
-        log.warning("There is a GPU, but the model runs on the CPU. %s", error)
+        log.warning(UNUSED_GPU, error)
         return None
+
+
+def _usable_gpu() -> "Gpu":
+    try:
+        with needs_extra("cuda", "Running on a GPU"):
+            from budwood.backends.cuda.gpu import OLDEST, Gpu
+        gpu = Gpu.find()
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"PyTorch and Triton cannot start on the GPU: {first_line(error):.300}") from error
+    if not gpu:
+        raise LoadError("PyTorch sees no GPU. It needs NVIDIA's driver, and must be a build for CUDA.")
+    if gpu.capability < OLDEST:
+        raise LoadError(f"{gpu.name} is too old: the GPU kernels need compute capability 7.5.")
     return gpu
+
+
+def start_on_either(device: str, gpu: "Gpu | None", start: "Callable[[Gpu | None], Started]") -> Started:
+    """Under `auto`, what cannot start on the GPU starts on the CPU."""
+    if device != "auto" or not gpu:
+        return start(gpu)
+    try:
+        return start(gpu)
+    except BudwoodError as error:
+        reason = str(error)  # the error itself would keep the weights on the card
+    gc.collect()
+    with suppress(RuntimeError):  # CUDA may be beyond use
+        gpu.give_back_memory()
+    try:
+        started = start(None)
+    except BudwoodError as error:
+        if str(error) != reason:  # otherwise the GPU had no part in it
+            log.warning("The model cannot run on the GPU, so the CPU was tried. %s", reason)
+        raise
+    log.warning(UNUSED_GPU, reason)
+    return started
 
 
 def on_cpu(checkpoint: Checkpoint, quantize: str, threads: int) -> Placement:
@@ -71,6 +110,21 @@ def on_cpu(checkpoint: Checkpoint, quantize: str, threads: int) -> Placement:
     weights = Weights(checkpoint, quantize, CpuBackend(threads))
     kv_tokens = max(checkpoint.architecture.context, CPU_KV_TOKENS)
     return Placement(weights, CPU_ROWS, kv_tokens, lambda: available_memory() - weights.nbytes)
+
+
+def sample_forward(architecture: Architecture, base: Patch) -> Forward:
+    """The forward pass through the first layer, and through each that launches another kernel than those before it."""
+    from budwood.backends.cuda.survey import Traits
+
+    layers: list[Layer] = []
+    known: set[Hashable] = set()
+    for layer in architecture.layers:
+        traits = Traits(base)
+        forward(architecture, traits, [layer])
+        if not traits.found <= known:
+            layers.append(layer)
+            known |= traits.found
+    return partial(forward, architecture, layers=layers)
 
 
 def on_gpu(checkpoint: Checkpoint, quantize: str, gpu: "Gpu") -> Placement:
@@ -96,5 +150,6 @@ def on_gpu(checkpoint: Checkpoint, quantize: str, gpu: "Gpu") -> Placement:
     weights = Weights(checkpoint, checkpoint.choose(quantize, ["none"], free, widest), backend)
     if gpu.is_real:
         log.info("Checking the GPU kernels against PyTorch. On the first start they are compiled too.")
-        check_against_pytorch(backend, partial(forward, checkpoint.architecture, depth=1), weights.as_patch())
+        base = weights.as_patch()
+        check_against_pytorch(backend, sample_forward(checkpoint.architecture, base), base)
     return Placement(weights, GPU_ROWS, MAX_RUNNING * checkpoint.architecture.context, gpu.free_memory)

@@ -1,6 +1,7 @@
 """Paged attention. In a page, one layer has [keys and values, KV heads, tokens, head size].
 
-A vector is one head of one row: SIZE values, padded in registers to PADDED. PAGE_STRIDE counts values, not bytes.
+A vector is one head of one row: SIZE values, padded in registers to PADDED. `page_stride` counts values, not bytes.
+It depends on the number of layers, so it is an argument: the self-check, with fewer, must run the same binaries.
 """
 
 import triton
@@ -19,8 +20,8 @@ LEAST_WEIGHT = tl.constexpr(1e-30)  # a split may hold no key that a query sees
 @triton.jit(do_not_specialize=["query_norm_slot", "key_norm_slot"])
 def store(
     rows: tl.tensor, qkv: tl.tensor, queries: tl.tensor, kv: tl.tensor, frequencies: tl.tensor, magnitude: tl.tensor,
-    query_norm_slot: tl.tensor, key_norm_slot: tl.tensor, epsilon: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    query_norm_slot: tl.tensor, key_norm_slot: tl.tensor, epsilon: tl.tensor, page_stride: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     ROTARY_PAIRS: tl.constexpr, NORMED: tl.constexpr, VECTORS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes VECTORS of `qkv`. Queries and keys are normalised and rotated; keys and values go to their pages."""
@@ -48,16 +49,17 @@ def store(
         turned = own * tl.cos(angles) + tl.where(columns < ROTARY_PAIRS, -partner, partner) * tl.sin(angles)
         own = tl.where(columns < 2 * ROTARY_PAIRS, turned * magnitude, own)
     tl.store(queries + (row * HEADS + head) * SIZE + columns, own, mask=inside & is_query)
-    page = kv + tl.load(rows + row * LINE_FIELDS + records.PAGE, mask=live, other=0) * PAGE_STRIDE
+    page = kv + tl.load(rows + row * LINE_FIELDS + records.PAGE, mask=live, other=0) * page_stride
     place = ((head - HEADS) * PAGE_TOKENS + position % PAGE_TOKENS) * SIZE
     tl.store(page + place + columns, tl.where(is_value, given, own), mask=inside & (head >= HEADS))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["window_tokens"])
 def attend(
     rows: tl.tensor, queries: tl.tensor, kv: tl.tensor, out: tl.tensor, partials: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    WINDOW_TOKENS: tl.constexpr, SOFT_CAP: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    page_stride: tl.tensor, window_tokens: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    SOFT_CAP: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One block's queries that share a KV head, over one split of their keys, KEYS at a time.
 
@@ -83,7 +85,7 @@ def attend(
     position = first_position + row_in_block
     q = tl.load(queries + vector * SIZE + columns, mask=live & (columns < SIZE), other=0)
 
-    oldest_seen = tl.maximum(first_position - WINDOW_TOKENS + 1, 0)
+    oldest_seen = tl.maximum(first_position - window_tokens + 1, 0)
     end_position = first_position + row_count
     split_tokens = tl.cdiv(end_position - oldest_seen, splits * KEYS) * KEYS
     end_token = tl.minimum(oldest_seen + (split + 1) * split_tokens, end_position)
@@ -92,7 +94,7 @@ def attend(
     sums = tl.zeros((QUERIES, PADDED), tl.float32)
     for first_token in range(oldest_seen + split * split_tokens, end_token, KEYS):
         token = first_token + tl.arange(0, KEYS)
-        page_start = tl.load(pages + token // PAGE_TOKENS, mask=token < end_token, other=0) * PAGE_STRIDE
+        page_start = tl.load(pages + token // PAGE_TOKENS, mask=token < end_token, other=0) * page_stride
         place = (kv_head * PAGE_TOKENS + token % PAGE_TOKENS) * SIZE
         key_pointers = kv + (page_start + place)[:, None] + columns
         stored = (token < end_token)[:, None] & (columns < SIZE)
@@ -101,7 +103,7 @@ def attend(
         if SOFT_CAP is not None:
             tanh = 2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1
             scores = SOFT_CAP * tanh
-        seen = (token[None, :] <= position) & (position - token[None, :] < WINDOW_TOKENS)
+        seen = (token[None, :] <= position) & (position - token[None, :] < window_tokens)
         scores = tl.where(seen, scores, float("-inf"))
         earlier_peak = peak
         peak = tl.maximum(peak, tl.max(scores, axis=1)[:, None])
@@ -120,18 +122,19 @@ def attend(
         tl.store(partial + SIZE, peak + tl.log(total_weight), mask=live)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def merge(
-    rows: tl.tensor, partials: tl.tensor, out: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, SPLITS: tl.constexpr,
+    rows: tl.tensor, partials: tl.tensor, out: tl.tensor, splits: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One vector of `out`, as the weighted mean of its splits' partials."""
     vector = tl.program_id(0)
     columns = tl.arange(0, PADDED)[None, :]
     if vector // HEADS < tl.load(rows + records.ROW_COUNT):
-        partial = partials + (vector * SPLITS + tl.arange(0, SPLITS)[:, None]) * (SIZE + 1)
-        log_weights = tl.load(partial + SIZE)
+        split = tl.arange(0, MAX_SPLITS)[:, None]
+        partial = partials + (vector * splits + split) * (SIZE + 1)
+        log_weights = tl.load(partial + SIZE, mask=split < splits, other=float("-inf"))
         weights = tl.exp(log_weights - tl.max(log_weights))
-        means = tl.load(partial + columns, mask=columns < SIZE, other=0)
+        means = tl.load(partial + columns, mask=(split < splits) & (columns < SIZE), other=0)
         targets = out + vector * SIZE + columns
         tl.store(targets, tl.sum(means * weights, axis=0)[None, :] / tl.sum(weights), mask=columns < SIZE)

@@ -18,7 +18,7 @@ from budwood.backends.rows import row_places, scored_sources
 TILE: int = records.TILE.value
 MAX_PARTS: int = records.MAX_PARTS.value
 ROW_FIELDS: int = records.ROW_FIELDS.value
-MAX_INPUT_SPLITS = 8  # of a linear's inputs, whose products with `down` are summed later
+MAX_INPUT_SPLITS: int = records.MAX_INPUT_SPLITS.value
 DECODING_ROWS = 128  # a step with more is taken for a prompt
 
 
@@ -28,6 +28,7 @@ class Shape(NamedTuple):
     rows: int
     scored_rows: int
     query_blocks: int
+    has_adapters: bool
 
     def row_count(self, is_scored: bool) -> int:
         return self.scored_rows if is_scored else self.rows
@@ -56,7 +57,7 @@ class Batch:
     def make_room(self, rank: int) -> None:
         """Safe to call during a step, which keeps the memory that it started with."""
         if rank > self._shrunk.shape[-1]:
-            self._shrunk = self._gpu.zeros(MAX_INPUT_SPLITS, self._max_rows, MAX_PARTS, rank)
+            self._shrunk = self._gpu.empty(MAX_INPUT_SPLITS, self._max_rows, MAX_PARTS, rank)
 
     def describe(self, chunks: Sequence[PagedChunk], tables: Sequence[int], rows: int) -> int:
         """Gives the number of query blocks. `tables` are addresses, and lines past the batch's `rows` are not read."""

@@ -10,46 +10,58 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from budwood.backends.cuda import adapter_kernels, attention_kernels, matmul_kernels, row_kernels
-from budwood.backends.cuda.batch import MAX_INPUT_SPLITS, MAX_PARTS, TILE, Batch, Shape
-from budwood.backends.cuda.layout import GpuMatrix
+from budwood.backends.cuda.batch import DECODING_ROWS, MAX_INPUT_SPLITS, MAX_PARTS, TILE, Batch, Shape
+from budwood.backends.cuda.layout import Codes, Floats
 from budwood.backends.operations import Attention
-from budwood.checkpoints.quantize import GROUP
 
 ROW_PROGRAM_VALUES = 4096  # that one program of a row kernel takes
 ROW_WARPS = 8  # which leaves each thread 16 of those values
 STORE_PROGRAM_VALUES = 2048  # half as many, since `store` also holds each value's rotary partner
 SPLIT_INPUTS = 512  # `shrink` splits a linear's inputs among programs in multiples of this
 BLOCK_PROGRAMS = 16  # that share out the blocks of adapters
+FINISH_COLUMNS = 1024  # that one program of `finish` takes
 MAX_KEY_SPLITS = 16
 MAX_TILE_KEYS = 64
+MAX_TILE_SCORES = 2048  # queries times keys. With more, an A100 runs out of registers.
 UNLIMITED = 2**30  # more than any position, and still safe in 32 bits
-
-
-class Tuning(NamedTuple):
-    fused_rows: int  # with more, PyTorch's matmul is worth dequantising for
-    expand_columns: int  # that one program of `expand` takes
-    prompt_queries: int  # that one program of `attend` takes in a prompt
-    key_tile_values: int  # keys times their padded size, which must fit in shared memory
-    attend_stages: int  # tiles of keys in flight
-
-
-WITH_TENSOR_CORES = Tuning(fused_rows=128, expand_columns=128, prompt_queries=64, key_tile_values=8192, attend_stages=2)
-WITHOUT_TENSOR_CORES = Tuning(
-    fused_rows=8, expand_columns=64, prompt_queries=TILE, key_tile_values=4096, attend_stages=1
-)
 
 
 class MatmulTile(NamedTuple):
     rows: int
     columns: int
-    depth: int  # inputs at a time
 
 
-ONE_ROW_TILE = MatmulTile(rows=1, columns=16, depth=512)
-FEW_ROWS_TILE = MatmulTile(rows=TILE, columns=32, depth=128)
-MANY_ROWS_TILE = MatmulTile(rows=64, columns=64, depth=64)
-DEQUANTISE_COLUMNS = 32
-DEQUANTISE_DEPTH = 128
+class Tuning(NamedTuple):
+    matmul_tiles: tuple[MatmulTile, ...]  # a step takes the first that holds its rows, or else the last
+    fused_rows: int  # with more, PyTorch's matmul is worth dequantising for
+    expand_columns: int  # that one program of `expand` takes
+    adapter_depth: int  # inputs that `shrink` and `expand` multiply at once
+    prompt_queries: int  # that one program of `attend` takes in a prompt
+    key_tile_values: int  # keys times their padded size, which must fit in shared memory
+    attend_stages: int  # tiles of keys in flight
+
+
+WITH_TENSOR_CORES = Tuning(
+    matmul_tiles=(MatmulTile(rows=TILE, columns=128), MatmulTile(rows=64, columns=64)),
+    fused_rows=128,
+    expand_columns=128,
+    adapter_depth=128,
+    prompt_queries=64,
+    key_tile_values=8192,
+    attend_stages=2,
+)
+WITHOUT_TENSOR_CORES = Tuning(
+    matmul_tiles=(MatmulTile(rows=1, columns=128), MatmulTile(rows=TILE, columns=32)),
+    fused_rows=8,
+    expand_columns=64,
+    adapter_depth=32,
+    prompt_queries=TILE,
+    key_tile_values=4096,
+    attend_stages=1,
+)
+MATMUL_STAGES = 4  # groups in flight
+LEAST_SPLIT_GROUPS = 4  # a shorter split of a matmul's inputs would not fill those stages
+DEQUANTISE_COLUMNS = 64
 
 
 @dataclass
@@ -59,6 +71,8 @@ class Workspace:
     batch: Batch
     tuning: Tuning
     busy_programs: int  # enough to keep the whole card at work
+    matmul_partials: torch.Tensor  # float32: a tile for each of `busy_programs`
+    matmul_arrivals: torch.Tensor  # int32: a count for each of them, which is 0 between launches
     dequantised: torch.Tensor  # flat: room for a slice of a matrix
     pages: torch.Tensor  # [pages, page_values]
     page_values: int = 0
@@ -112,55 +126,60 @@ def norm(
 
 
 def multiply(
-    shape: Shape, *, space: Workspace, is_scored: bool, x: torch.Tensor, matrix: GpuMatrix, out: torch.Tensor
+    shape: Shape, *, space: Workspace, is_scored: bool, x: torch.Tensor, matrix: Floats | Codes, out: torch.Tensor
 ) -> None:
     """The base's W x."""
     row_count = shape.row_count(is_scored)
-    if matrix.scales is None:
+    if isinstance(matrix, Floats):
         torch.mm(x[:row_count], matrix.values.T, out=out[:row_count])
     elif row_count <= space.tuning.fused_rows:
-        _multiply_codes(x, matrix, out, row_count)
+        _multiply_codes(space, x, matrix, out, row_count)
     else:
         _multiply_dequantised(x[:row_count], matrix, out[:row_count], room=space.dequantised)
 
 
-def _multiply_codes(x: torch.Tensor, matrix: GpuMatrix, out: torch.Tensor, row_count: int) -> None:
-    tile = next((small for small in (ONE_ROW_TILE, FEW_ROWS_TILE) if row_count <= small.rows), MANY_ROWS_TILE)
-    grid = (cdiv(matrix.outputs, tile.columns), cdiv(row_count, tile.rows))
-    matmul_kernels.matmul[grid](
+def _multiply_codes(space: Workspace, x: torch.Tensor, matrix: Codes, out: torch.Tensor, row_count: int) -> None:
+    """Where the tiles are too few to keep the card busy, each one's inputs are split among programs."""
+    tiles = space.tuning.matmul_tiles
+    tile = next((tile for tile in tiles if row_count <= tile.rows), tiles[-1])
+    column_tiles = cdiv(matrix.outputs, tile.columns)
+    row_tiles = cdiv(row_count, tile.rows)
+    most_splits = space.busy_programs // (column_tiles * row_tiles)
+    splits = max(1, min(most_splits, matrix.groups // LEAST_SPLIT_GROUPS))
+    matmul_kernels.matmul[column_tiles, row_tiles, splits](
         x=x,
         out=out,
-        codes=matrix.values,
+        codes=matrix.codes,
         scales=matrix.scales,
-        levels=matrix.levels,
+        planes=matrix.planes,
+        partials=space.matmul_partials,
+        arrivals=space.matmul_arrivals,
         row_count=row_count,
-        INPUTS=matrix.inputs,
-        OUTPUTS=matrix.outputs,
-        OUT_STRIDE=out.stride(0),
+        input_count=matrix.inputs,
+        output_count=matrix.outputs,
+        out_stride=out.stride(0),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        DEPTH=min(tile.depth, max(GROUP, next_power_of_2(matrix.inputs))),
-        num_stages=2,
+        num_stages=MATMUL_STAGES,
     )
 
 
-def _multiply_dequantised(x: torch.Tensor, matrix: GpuMatrix, out: torch.Tensor, room: torch.Tensor) -> None:
-    """As many outputs at a time as `room` holds."""
-    slice_outputs = min(matrix.outputs, len(room) // matrix.inputs)
+def _multiply_dequantised(x: torch.Tensor, matrix: Codes, out: torch.Tensor, room: torch.Tensor) -> None:
+    """As many outputs at a time as `room` holds, in whole tiles, so that every slice is aligned."""
+    slice_outputs = len(room) // matrix.inputs // DEQUANTISE_COLUMNS * DEQUANTISE_COLUMNS
     for first_output in range(0, matrix.outputs, slice_outputs):
         outputs = slice(first_output, first_output + slice_outputs)
         piece = matrix.rows(outputs)
         dense = room[: piece.outputs * piece.inputs].view(piece.outputs, piece.inputs)
-        grid = (cdiv(piece.outputs, DEQUANTISE_COLUMNS), cdiv(piece.inputs, DEQUANTISE_DEPTH))
-        matmul_kernels.dequantise[grid](
+        matmul_kernels.dequantise[cdiv(piece.outputs, DEQUANTISE_COLUMNS), piece.groups](
             out=dense,
-            codes=piece.values,
+            codes=piece.codes,
             scales=piece.scales,
-            levels=piece.levels,
+            planes=piece.planes,
+            input_count=piece.inputs,
             output_count=piece.outputs,
-            INPUTS=piece.inputs,
+            group_stride=matrix.outputs,
             COLUMNS=DEQUANTISE_COLUMNS,
-            DEPTH=DEQUANTISE_DEPTH,
         )
         torch.mm(x, dense.T, out=out[:, outputs])
 
@@ -170,6 +189,8 @@ def adapt(
     products: torch.Tensor, part_widths: list[int], activation: str | None, out: torch.Tensor,
 ) -> None:  # fmt: skip
     """Each row's adapter, then the bias and the activation, on the base's `products`."""
+    if not shape.has_adapters:
+        return
     table = space.batch.table(is_scored)
     block_programs = min(shape.row_count(is_scored), BLOCK_PROGRAMS)
     split_inputs = inputs
@@ -177,7 +198,14 @@ def adapt(
         split_inputs = cdiv(inputs, SPLIT_INPUTS * MAX_INPUT_SPLITS) * SPLIT_INPUTS
     splits = cdiv(inputs, split_inputs)
     grid = (splits, block_programs, len(part_widths))
-    adapter_kernels.shrink[grid](rows=table, first_slot=first_slot, x=x, INPUTS=inputs, SPLIT_INPUTS=split_inputs)
+    adapter_kernels.shrink[grid](
+        rows=table,
+        first_slot=first_slot,
+        x=x,
+        input_count=inputs,
+        split_inputs=split_inputs,
+        DEPTH=space.tuning.adapter_depth,
+    )
 
     absent_parts = MAX_PARTS - len(part_widths)
     first_width, second_width, third_width = part_widths + [0] * absent_parts
@@ -189,14 +217,35 @@ def adapt(
         x=x,
         products=products,
         out=out,
-        INPUTS=inputs,
-        FIRST_WIDTH=first_width,
-        SECOND_WIDTH=second_width,
-        THIRD_WIDTH=third_width,
-        SPLITS=splits,
+        input_count=inputs,
+        first_width=first_width,
+        second_width=second_width,
+        third_width=third_width,
+        splits=splits,
         COLUMNS=columns,
+        DEPTH=space.tuning.adapter_depth,
         ACTIVATION=activation,
+        GATED=activation is not None and second_width > 0,
         num_stages=1,
+    )
+
+
+def finish(
+    shape: Shape, *, is_scored: bool, products: torch.Tensor, bias: torch.Tensor | None, activation: str | None,
+    out: torch.Tensor,
+) -> None:  # fmt: skip
+    """The bias and the activation, in a batch for which `adapt` does nothing."""
+    if shape.has_adapters:
+        return
+    width = out.shape[1]
+    adapter_kernels.finish[cdiv(width, FINISH_COLUMNS), shape.row_count(is_scored)](
+        products=products,
+        bias=bias,
+        out=out,
+        STRIDE=products.shape[1],
+        WIDTH=width,
+        COLUMNS=FINISH_COLUMNS,
+        ACTIVATION=activation,
     )
 
 
@@ -224,11 +273,11 @@ def store(
         query_norm_slot=query_norm_slot,
         key_norm_slot=key_norm_slot,
         epsilon=attention.key_norm.epsilon if attention.key_norm else 0.0,
+        page_stride=space.page_values,
         HEADS=attention.heads,
         KV_HEADS=attention.kv_heads,
         SIZE=attention.head_size,
         PADDED=padded_size,
-        PAGE_STRIDE=space.page_values,
         ROTARY_PAIRS=len(rotary.frequencies) if rotary else 0,
         NORMED=attention.key_norm is not None,
         VECTORS=program_vectors,
@@ -248,8 +297,9 @@ def attend(
     """With few rows, each sequence's keys are split among programs, whose `partials` are then merged."""
     table = space.batch.table(is_scored=False)
     padded_size = _padded_size(attention)
-    splits = _key_splits(shape.rows * attention.kv_heads, space.busy_programs)
-    fitting_keys = space.tuning.key_tile_values // padded_size
+    splits = _key_splits(shape.rows * attention.kv_heads, space.busy_programs) if shape.rows <= DECODING_ROWS else 1
+    block_queries = space.batch.queries_a_block(shape.rows)
+    fitting_keys = min(space.tuning.key_tile_values // padded_size, MAX_TILE_SCORES // block_queries)
     grid = (shape.query_blocks, attention.kv_heads, splits)
     attention_kernels.attend[grid](
         rows=table,
@@ -258,14 +308,14 @@ def attend(
         out=out,
         partials=partials if splits > 1 else None,
         scale=float(attention.scale),
+        page_stride=space.page_values,
+        window_tokens=min(attention.window or UNLIMITED, UNLIMITED),
         HEADS=attention.heads,
         KV_HEADS=attention.kv_heads,
         SIZE=attention.head_size,
         PADDED=padded_size,
-        PAGE_STRIDE=space.page_values,
-        WINDOW_TOKENS=min(attention.window or UNLIMITED, UNLIMITED),
         SOFT_CAP=attention.soft_cap or None,
-        QUERIES=space.batch.queries_a_block(shape.rows),
+        QUERIES=block_queries,
         KEYS=min(max(TILE, fitting_keys), MAX_TILE_KEYS),
         num_stages=space.tuning.attend_stages,
     )
@@ -274,8 +324,9 @@ def attend(
             rows=table,
             partials=partials,
             out=out,
+            splits=splits,
             HEADS=attention.heads,
             SIZE=attention.head_size,
             PADDED=padded_size,
-            SPLITS=splits,
+            MAX_SPLITS=MAX_KEY_SPLITS,
         )

@@ -1,4 +1,8 @@
-"""Matrices on the card. A packed row is its codes, then its scales. Of two 4-bit codes, the first is the low half."""
+"""Matrices in the cache and on the card.
+
+A packed row is its codes, then its scales. Of two 4-bit codes, the first is the low half. On the card, codes go group
+by group, so that what a program reads at once lies together.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +11,7 @@ import torch
 from triton import cdiv
 
 from budwood.backends.cuda.gpu import Gpu
+from budwood.backends.cuda.levels import planes_of
 from budwood.backends.interface import Matrix
 from budwood.checkpoints.quantize import GROUP, INT8, Quantized
 
@@ -22,43 +27,61 @@ def pack(weights: np.ndarray | Quantized) -> np.ndarray:
     return np.concatenate([codes, weights.scales.view(np.uint8)], axis=1).reshape(-1)
 
 
-class GpuMatrix(NamedTuple):
-    inputs: int
-    values: torch.Tensor  # [outputs, ...]: floats, int8 codes, or pairs of 4-bit codes
-    scales: torch.Tensor | None = None  # float16 [outputs, groups], if quantised
-    levels: torch.Tensor | None = None  # float32 [16], for 4-bit codes
+class Floats(NamedTuple):
+    values: torch.Tensor  # [outputs, inputs]
 
     @property
     def outputs(self) -> int:
         return len(self.values)
 
-    def rows(self, outputs: slice) -> "GpuMatrix":
-        scales = None if self.scales is None else self.scales[outputs]
-        return self._replace(values=self.values[outputs], scales=scales)
+    def rows(self, outputs: slice) -> "Floats":
+        return Floats(self.values[outputs])
+
+    def dense(self, dtype: torch.dtype) -> torch.Tensor:
+        return self.values.to(dtype)
+
+
+class Codes(NamedTuple):
+    inputs: int
+    codes: torch.Tensor  # [groups, outputs, ...]: GROUP of int8, or GROUP of 4 bits in int32 words
+    scales: torch.Tensor  # float16 [groups, outputs]
+    levels: torch.Tensor | None = None  # float32 [16], for 4-bit codes
+    planes: torch.Tensor | None = None  # the levels as kernels take them: see `levels.py`
+
+    @property
+    def outputs(self) -> int:
+        return self.scales.shape[1]
+
+    @property
+    def groups(self) -> int:
+        return len(self.scales)
+
+    def rows(self, outputs: slice) -> "Codes":
+        return self._replace(codes=self.codes[:, outputs], scales=self.scales[:, outputs])
 
     def dense(self, dtype: torch.dtype) -> torch.Tensor:
         """[outputs, inputs], worked out in plain PyTorch."""
-        if self.scales is None:
-            return self.values.to(dtype)
         if self.levels is None:
-            levels = self.values / INT8.units
+            levels = self.codes / INT8.units
         else:
-            codes = torch.stack([self.values & 15, self.values >> 4], dim=2)
+            pairs = self.codes.view(torch.uint8)
+            codes = torch.stack([pairs & 15, pairs >> 4], dim=3).flatten(start_dim=2)
             levels = self.levels[codes.int()]
-        groups = levels.reshape(self.outputs, -1, GROUP) * self.scales[:, :, None]
-        return groups.flatten(start_dim=1)[:, : self.inputs].to(dtype).contiguous()
+        by_output = (levels * self.scales[:, :, None]).transpose(0, 1)
+        return by_output.flatten(start_dim=1)[:, : self.inputs].to(dtype).contiguous()
 
 
-def upload_matrix(gpu: Gpu, parts: list[Matrix], inputs: int, dtype: torch.dtype) -> GpuMatrix:
+def upload_matrix(gpu: Gpu, parts: list[Matrix], inputs: int, dtype: torch.dtype) -> Floats | Codes:
     """The parts, which are of one format, one under another."""
     stored = parts[0].format
     packed = torch.cat([gpu.upload(part.packed).reshape(part.outputs, -1) for part in parts])  # uint8 [outputs, ...]
     if not stored.is_quantized:
-        return GpuMatrix(inputs, values=packed.view(getattr(torch, stored.name)).to(dtype))
-    scale_bytes = cdiv(inputs, GROUP) * torch.float16.itemsize
-    code_bytes = packed.shape[1] - scale_bytes
-    codes = packed[:, :code_bytes].contiguous()
-    scales = packed[:, code_bytes:].contiguous().view(torch.float16)
+        return Floats(packed.view(getattr(torch, stored.name)).to(dtype))
+    groups = cdiv(inputs, GROUP)
+    code_bytes = packed.shape[1] - groups * torch.float16.itemsize
+    codes = packed[:, :code_bytes].unflatten(1, (groups, -1)).transpose(0, 1).contiguous()
+    scales = packed[:, code_bytes:].contiguous().view(torch.float16).T.contiguous()
     if not stored.levels:
-        return GpuMatrix(inputs, values=codes.view(torch.int8), scales=scales)
-    return GpuMatrix(inputs, values=codes, scales=scales, levels=gpu.upload(stored.level_array))
+        return Codes(inputs, codes.view(torch.int8), scales)
+    levels = stored.level_array
+    return Codes(inputs, codes.view(torch.int32), scales, gpu.upload(levels), gpu.upload(planes_of(levels, dtype)))

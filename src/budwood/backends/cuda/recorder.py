@@ -2,19 +2,20 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
+import numpy as np
 import torch
 from triton import cdiv
 
 from budwood.backends.cuda import launches
-from budwood.backends.cuda.batch import Batch, Shape
+from budwood.backends.cuda.batch import Batch
 from budwood.backends.cuda.gpu import Gpu
-from budwood.backends.cuda.layout import upload_matrix
+from budwood.backends.cuda.graphs import Step
+from budwood.backends.cuda.layout import Codes, upload_matrix
 from budwood.backends.interface import PAGE_TOKENS, Patch
 from budwood.backends.operations import Attention, Linear, Norm, Operations
 from budwood.backends.sites import Sites
@@ -46,14 +47,19 @@ class Recorder(Operations):
         uses_tensor_cores = gpu.is_modern and dtype != torch.float32
         tuning = launches.WITH_TENSOR_CORES if uses_tensor_cores else launches.WITHOUT_TENSOR_CORES
         self.batch = Batch(gpu, max_rows, prompt_queries=tuning.prompt_queries)
+        busy_programs = PROGRAMS_A_PROCESSOR * gpu.processors
         self.space = launches.Workspace(
             batch=self.batch,
             tuning=tuning,
-            busy_programs=PROGRAMS_A_PROCESSOR * gpu.processors,
+            busy_programs=busy_programs,
+            matmul_partials=gpu.zeros(busy_programs, max(tile.rows * tile.columns for tile in tuning.matmul_tiles)),
+            matmul_arrivals=gpu.zeros(busy_programs, dtype=torch.int32),
             dequantised=gpu.zeros(0, dtype=dtype),
             pages=gpu.zeros(0, 0, dtype=dtype),
         )
-        self.steps: list[Callable[[Shape], None]] = []
+        self.body_steps: list[Step] = []
+        self.head_steps: list[Step] = []  # they run only for rows that need logits
+        self._steps = self.body_steps  # those that are being recorded
         self.sites = Sites()
         self._spare: dict[tuple[int, torch.dtype], list[torch.Tensor]] = defaultdict(list)  # by width and dtype
 
@@ -72,8 +78,12 @@ class Recorder(Operations):
 
     def scored(self, x: Buffer) -> Buffer:
         out = self._buffer(x.width, is_scored=True, dtype=x.values.dtype)
-        self.steps.append(partial(launches.select, space=self.space, x=x.values, out=out.values))
+        self._steps.append(partial(launches.select, space=self.space, x=x.values, out=out.values))
         return out
+
+    def predicting(self, x: Buffer) -> Buffer:
+        self._steps = self.head_steps
+        return x
 
     def norm(self, x: Buffer, norm: Norm, add: Buffer | None = None) -> Buffer:
         out = self._buffer(x.width, is_scored=x.is_scored)
@@ -88,13 +98,13 @@ class Recorder(Operations):
             epsilon=norm.epsilon,
             centred=norm.centred,
         )
-        self.steps.append(step)
+        self._steps.append(step)
         return out
 
     def linear(self, x: Buffer, linear: Linear, activation: str | None = None) -> Buffer:
         if x.values.dtype != self.dtype:
             narrowed = self._buffer(linear.inputs, is_scored=x.is_scored)
-            self.steps.append(partial(launches.narrow, x=x.values, out=narrowed.values))
+            self._steps.append(partial(launches.narrow, x=x.values, out=narrowed.values))
             x = narrowed
         part_widths = list(linear.outputs)
         products = self._buffer(sum(part_widths), is_scored=x.is_scored)
@@ -112,8 +122,27 @@ class Recorder(Operations):
             activation=activation,
             out=out.values,
         )
-        self.steps.append(step)
+        self._steps.append(step)
+        bias = self._bias(linear)
+        if activation or bias is not None:
+            step = partial(
+                launches.finish,
+                is_scored=x.is_scored,
+                products=products.values,
+                bias=bias,
+                activation=activation,
+                out=out.values,
+            )
+            self._steps.append(step)
         return out
+
+    def _bias(self, linear: Linear) -> torch.Tensor | None:
+        """The base's, for all parts side by side."""
+        biases = [part.bias for part in self._base[linear.name]]
+        if all(bias is None for bias in biases):
+            return None
+        filled = [np.zeros(width) if bias is None else bias for bias, width in zip(biases, linear.outputs, strict=True)]
+        return self.gpu.upload(np.concatenate(filled).astype(np.float32))
 
     def _multiply(self, x: Buffer, linear: Linear, products: Buffer) -> None:
         """Neighbouring parts of one format share a step."""
@@ -123,11 +152,12 @@ class Recorder(Operations):
             matrix = upload_matrix(self.gpu, list(parts), linear.inputs, self.dtype)
             end_column = first_column + matrix.outputs
             out = products.values[:, first_column:end_column]
-            self.steps.append(
+            self._steps.append(
                 partial(launches.multiply, space=self.space, is_scored=x.is_scored, x=x.values, matrix=matrix, out=out)
             )
-            needed_weights = min(DEQUANTISED_WEIGHTS, linear.inputs * end_column)
-            if matrix.scales is not None and needed_weights > len(self.space.dequantised):
+            padded_outputs = cdiv(matrix.outputs, launches.DEQUANTISE_COLUMNS) * launches.DEQUANTISE_COLUMNS
+            needed_weights = min(DEQUANTISED_WEIGHTS, linear.inputs * padded_outputs)
+            if isinstance(matrix, Codes) and needed_weights > len(self.space.dequantised):
                 self.space.dequantised = self.gpu.zeros(needed_weights, dtype=self.dtype)
             first_column = end_column
 
@@ -161,5 +191,5 @@ class Recorder(Operations):
             partials=partials.values,
             out=out.values,
         )
-        self.steps += [store, attend]
+        self._steps += [store, attend]
         return out

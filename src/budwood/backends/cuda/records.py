@@ -40,12 +40,20 @@ LINE_FIELDS = tl.constexpr(21)
 
 TILE = tl.constexpr(16)  # rows in a block, and ranks in a step: the least that `tl.dot` takes
 MAX_PARTS = tl.constexpr(3)
+MAX_INPUT_SPLITS = tl.constexpr(8)  # of a linear's inputs, whose products with DOWN are summed later
+ALIGNMENT_BYTES = tl.constexpr(16)  # of the addresses in an adapter's table, and of SHRUNK
 _WIDENS = tl.constexpr(INTERPRETED)  # the interpreter cannot multiply bfloat16
 
 
 @triton.jit
 def pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return address.to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def aligned_pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The compiler loads whole vectors through it. Older Tritons drop the hint if it is put on a call's result."""
+    return tl.multiple_of(address.to(tl.pointer_type(dtype)), ALIGNMENT_BYTES)
 
 
 @triton.jit

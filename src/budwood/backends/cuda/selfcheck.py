@@ -1,25 +1,28 @@
 """Holds the kernels against plain PyTorch, on this card and with this model's sizes, before anything is served.
 
+That compiles and loads every binary that the model will use, so no request waits for one.
 Each operation is given the kernels' own earlier results, so that rounding does not build up into a false alarm.
 """
 
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from budwood.backends.cuda.backend import CudaBackend
+from budwood.backends.cuda.backend import CudaBackend, CudaProgram
 from budwood.backends.cuda.layout import upload_matrix
-from budwood.backends.interface import Chunk, Forward, PageKind, PartPatch, Patch, Places
+from budwood.backends.interface import Chunk, Forward, PageKind, PartPatch, Patch, Patched, Places
 from budwood.backends.operations import Attention, Linear, Norm, Operations, Rotary, Tensor
 from budwood.backends.sites import Sites
-from budwood.errors import LoadError
+from budwood.errors import EngineError, LoadError
 
-CHUNK_ROWS = (70, 20, 4, 1)  # of each of two sequences: a prompt, then three sizes of graph
-BARE_PAGES = [4, 0, 2]  # of the sequence with no adapter. They are out of order, as in real use.
-ADAPTED_PAGES = [1, 5, 3]
+# The rows of two sequences in each step. The first has no adapter. Between them, the steps launch every binary that any
+# batch can: a prompt, the largest graph, a few rows, and one row with and without an adapter.
+STEPS = ((70, 60), (40, 25), (4, 3), (3, 0), (1, 0), (0, 1))
+PAGES = ([4, 0, 2, 7], [1, 5, 3, 6])  # of each sequence. They are out of order, as in real use.
 RANK = 20  # of the random adapter: more than one tile, and not a whole number of them
 TOLERANCE = 0.03  # of a chunk's length. bfloat16 rounds a value by up to 0.004.
 SLICE_OUTPUTS = 2048  # of a matrix, held in float32 at once
@@ -48,6 +51,9 @@ class _Tap(Operations):
     def scored(self, x: Tensor) -> Tensor:
         return self._keep(self._ops.scored(x))
 
+    def predicting(self, x: Tensor) -> Tensor:
+        return self._ops.predicting(x)
+
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         return self._keep(self._ops.norm(x, norm, add))
 
@@ -62,24 +68,22 @@ class _Plain(Operations):
     """Operations on one whole sequence, with every row scored. Each compares its result with the next of `actual`."""
 
     def __init__(
-        self, backend: CudaBackend, inputs: np.ndarray, base: Patch, patch: Patch, actual: Iterator[np.ndarray]
+        self, backend: CudaBackend, inputs: np.ndarray, base: Patch, patch: Patch, actual: Iterator[list[np.ndarray]]
     ) -> None:
+        """`actual` has each operation's result, chunk by chunk."""
         self._base = base
         self._gpu = backend.gpu
         self._dtype = backend.dtype
         self._inputs = inputs
         self._patch = patch
-        self._actual = map(self._gpu.upload, actual)
+        self._actual = actual
 
     def _compare(self, what: str, expected: torch.Tensor) -> torch.Tensor:
-        actual = next(self._actual)
-        for ours, theirs in zip(actual.split(CHUNK_ROWS), expected.split(CHUNK_ROWS), strict=True):
+        actual = [self._gpu.upload(chunk) for chunk in next(self._actual)]
+        for ours, theirs in zip(actual, expected.split([len(chunk) for chunk in actual]), strict=True):
             if not (ours - theirs).norm() <= TOLERANCE * theirs.norm():  # so that NaN fails
-                raise LoadError(
-                    f"On {self._gpu.name}, the kernel for {what} disagrees with PyTorch, so budwood will not use the"
-                    " GPU. Run with --device cpu."
-                )
-        return actual
+                raise LoadError(f"On {self._gpu.name}, the kernel for {what} disagrees with PyTorch.")
+        return torch.cat(actual)
 
     def _floats(self, array: np.ndarray | None) -> torch.Tensor | float:
         return 0 if array is None else self._gpu.upload(array.astype(np.float32))
@@ -173,8 +177,29 @@ def _random_patch(random: np.random.Generator, sites: Sites) -> Patch:
     return patch
 
 
+def run_steps(program: CudaProgram, inputs: list[np.ndarray], adapter: Patched) -> list[list[list[np.ndarray]]]:
+    """STEPS, on each sequence's `inputs`. Gives [rows, width] by sequence, chunk and output."""
+    places = [Places(pages, patched) for pages, patched in zip(PAGES, (None, adapter), strict=True)]
+    positions = [0, 0]
+    results: list[list[list[np.ndarray]]] = [[], []]
+    for row_counts in STEPS:
+        chunks = {
+            sequence: Chunk(places[sequence], range(rows), first_position=positions[sequence], scored_rows=rows)
+            for sequence, rows in enumerate(row_counts)
+            if rows
+        }
+        batch = [inputs[sequence][chunk.first_position : chunk.end_position] for sequence, chunk in chunks.items()]
+        outputs = program.run(np.concatenate(batch), list(chunks.values()))
+        first_row = 0
+        for sequence, chunk in chunks.items():
+            results[sequence].append([output[first_row : first_row + chunk.row_count] for output in outputs])
+            first_row += chunk.row_count
+            positions[sequence] = chunk.end_position
+    return results
+
+
 def check_against_pytorch(backend: CudaBackend, forward: Forward, base: Patch) -> None:
-    """Runs `forward` on two sequences in one batch, of which the second has a random adapter."""
+    """Runs `forward` on two sequences, of which the second has a random adapter."""
 
     def tapped(ops: Operations) -> list[Tensor]:
         tap = _Tap(ops)
@@ -182,25 +207,16 @@ def check_against_pytorch(backend: CudaBackend, forward: Forward, base: Patch) -
         return tap.results
 
     random = np.random.default_rng(0)
-    program = backend.record(tapped, base, max_rows=2 * max(CHUNK_ROWS), exact=False)
-    results: list[list[np.ndarray]] = []  # by chunk and operation: [2 sequences, rows, width]
-    try:
-        program.allocate_pages((len(BARE_PAGES) + len(ADAPTED_PAGES)) * program.state.page_bytes[PageKind.FULL])
+    with closing(backend.record(tapped, base, max_rows=max(map(sum, STEPS)), exact=False)) as program:
+        program.allocate_pages(sum(map(len, PAGES)) * program.state.page_bytes[PageKind.FULL])
         patch = _random_patch(random, program.plan.sites)
-        sequences = ((BARE_PAGES, None), (ADAPTED_PAGES, program.prepare(patch)))
-        inputs = _normal(random, 2, sum(CHUNK_ROWS), program.plan.input.width, spread=0.02)  # like embeddings
-        start = 0
-        for rows in CHUNK_ROWS:
-            chunks = [
-                Chunk(Places(pages, table), tokens=range(rows), first_position=start, scored_rows=rows)
-                for pages, table in sequences
-            ]
-            outputs = program.run(np.concatenate(inputs[:, start : start + rows]), chunks)
-            results.append([output[:].reshape(2, rows, -1) for output in outputs])
-            start += rows
-    finally:
-        program.close()
-    for sequence, own_patch in enumerate(({}, patch)):
-        by_operation = zip(*results, strict=True)
-        actual = (np.concatenate([chunk[sequence] for chunk in chunks]) for chunks in by_operation)
-        forward(_Plain(backend, inputs[sequence], base, own_patch, actual))
+        width = program.plan.input.width
+        inputs = [_normal(random, sum(rows), width, spread=0.02) for rows in zip(*STEPS, strict=True)]  # as embeddings
+        try:
+            results = run_steps(program, inputs, program.prepare(patch))
+        except EngineError as error:
+            raise LoadError(str(error)) from error
+    with backend.gpu.loading("the self-check"):
+        for own_inputs, own_patch, chunks in zip(inputs, ({}, patch), results, strict=True):
+            by_operation = map(list, zip(*chunks, strict=True))
+            forward(_Plain(backend, own_inputs, base, own_patch, by_operation))

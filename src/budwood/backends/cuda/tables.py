@@ -4,15 +4,54 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.nn import functional
 from triton import cdiv
 
 from budwood.backends.cuda import records
 from budwood.backends.cuda.batch import TILE
 from budwood.backends.cuda.gpu import Gpu
 from budwood.backends.cuda.layout import upload_matrix
-from budwood.backends.interface import PartPatch, Patch
+from budwood.backends.interface import Patch
 from budwood.backends.operations import Linear
 from budwood.backends.sites import Sites
+
+ALIGNMENT_BYTES: int = records.ALIGNMENT_BYTES.value
+
+
+def _aligned(size_bytes: int) -> int:
+    return cdiv(size_bytes, ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+
+
+class _Parcel:
+    """Tensors laid end to end on the host, so that they reach the card in one copy."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._pieces: dict[int, torch.Tensor] = {}  # as bytes, by their offsets
+        self._offsets: dict[int, int] = {}  # by the id of an array, which holds only while the array lives
+        self.nbytes = 0
+
+    def add(self, array: np.ndarray, transposed: bool = False) -> int:
+        """Gives its offset. A vector stays in float32. A matrix becomes [rank padded to whole tiles, width]."""
+        if id(array) not in self._offsets:  # the parts of a fused module share their `down`
+            values = torch.from_numpy((array.T if transposed else array).astype(np.float32, order="C"))
+            if values.ndim > 1:
+                missing_ranks = -len(values) % TILE
+                values = functional.pad(values, (0, 0, 0, missing_ranks)).to(self._dtype)
+            self._offsets[id(array)] = self.append(values)
+        return self._offsets[id(array)]
+
+    def append(self, values: torch.Tensor) -> int:
+        offset = self.nbytes
+        self._pieces[offset] = values.flatten().view(torch.uint8)
+        self.nbytes += _aligned(values.nbytes)
+        return offset
+
+    def joined(self) -> torch.Tensor:
+        whole = torch.zeros(self.nbytes, dtype=torch.uint8)
+        for offset, piece in self._pieces.items():
+            whole[offset : offset + len(piece)] = piece
+        return whole
 
 
 class Table:
@@ -22,14 +61,30 @@ class Table:
         self._dtype = dtype
         self._sites = sites
         self._slots = slots.copy()
-        self._tensors: list[torch.Tensor] = []
-        self._uploaded: dict[int, int] = {}  # addresses by the id of an array, which holds only while `patch` lives
+        self._matrices: list[torch.Tensor] = []  # in place of the base's
+        parcel = _Parcel(dtype)
+        offsets: dict[tuple[int, int], int] = {}  # in the parcel, by slot and field
         for site, first_slot in sites.items():
             for slot, part in enumerate(patch.get(site.name, ()), first_slot):
-                self._set_part(slot, part, inputs=site.inputs if isinstance(site, Linear) else 0)
-        self._uploaded.clear()
-        self.address = self._keep(gpu.upload(self._slots))
-        self.nbytes: int = sum(tensor.nbytes for tensor in self._tensors)
+                arrays = ((records.DOWN, part.down), (records.SCALE, part.scale), (records.BIAS, part.bias))
+                offsets |= {(slot, field.value): parcel.add(array) for field, array in arrays if array is not None}
+                if part.up is not None:
+                    _, rank = part.up.shape
+                    offsets[slot, records.UP.value] = parcel.add(part.up, transposed=True)
+                    self._slots[slot, records.RANK.value] = cdiv(rank, TILE) * TILE
+                if part.matrix and isinstance(site, Linear):
+                    dense = upload_matrix(gpu, [part.matrix], site.inputs, dtype).dense(dtype)
+                    self._matrices.append(dense)
+                    self._slots[slot, records.MATRIX.value] = dense.data_ptr()
+
+        # The table goes in the parcel too, once it is known where that will lie.
+        self._memory = gpu.empty(parcel.nbytes + _aligned(self._slots.nbytes), dtype=torch.uint8)
+        start = self._memory.data_ptr()
+        for place, offset in offsets.items():
+            self._slots[place] = start + offset
+        self.address = start + parcel.append(torch.from_numpy(self._slots))
+        self._memory.copy_(parcel.joined())
+        self.nbytes: int = sum(tensor.nbytes for tensor in (self._memory, *self._matrices))
         self.rank = int(self._slots[:, records.RANK.value].max(initial=0))  # the highest, padded
 
     @classmethod
@@ -41,37 +96,3 @@ class Table:
 
     def patched(self, patch: Patch) -> "Table":
         return Table(self._gpu, self._dtype, self._sites, slots=self._slots, patch=patch)
-
-    def _keep(self, tensor: torch.Tensor) -> int:
-        self._tensors.append(tensor)
-        return tensor.data_ptr()
-
-    def _address(self, array: np.ndarray, transposed: bool = False) -> int:
-        """A vector stays in float32. A matrix becomes [rank padded to whole tiles, width]."""
-        if id(array) not in self._uploaded:  # the parts of a fused module share their `down`
-            values = (array.T if transposed else array).astype(np.float32)
-            if values.ndim == 1:
-                tensor = self._gpu.upload(values)
-            else:
-                missing_ranks = -len(values) % TILE
-                tensor = self._gpu.upload(np.pad(values, ((0, missing_ranks), (0, 0)))).to(self._dtype)
-            self._uploaded[id(array)] = self._keep(tensor)
-        return self._uploaded[id(array)]
-
-    def _set_vectors(self, slot: int, scale: np.ndarray | None, bias: np.ndarray | None) -> None:
-        for field, vector in ((records.SCALE, scale), (records.BIAS, bias)):
-            if vector is not None:
-                self._slots[slot, field.value] = self._address(vector)
-
-    def _set_part(self, slot: int, part: PartPatch, inputs: int) -> None:
-        fields = self._slots[slot]
-        if part.down is not None:
-            fields[records.DOWN.value] = self._address(part.down)
-        self._set_vectors(slot, scale=part.scale, bias=part.bias)
-        if part.up is not None:
-            _, rank = part.up.shape
-            fields[records.UP.value] = self._address(part.up, transposed=True)
-            fields[records.RANK.value] = cdiv(rank, TILE) * TILE
-        if part.matrix:
-            dense = upload_matrix(self._gpu, [part.matrix], inputs, self._dtype).dense(self._dtype)
-            fields[records.MATRIX.value] = self._keep(dense)
