@@ -18,7 +18,7 @@ from budwood.engine.loop import Engine
 from budwood.errors import LoadError
 from budwood.finetunes.adapters import Adapters
 from budwood.finetunes.base import CHECKPOINT_FILES, Base
-from budwood.loading.devices import find_gpu
+from budwood.loading.devices import find_gpu, start_on_either
 from budwood.loading.drafts import choose_draft
 from budwood.loading.naming import served_names
 from budwood.loading.runners import Hardware, run_base
@@ -60,15 +60,16 @@ def load(model: Name, **options: Any) -> Model:
 
     with ExitStack() as on_failure:
         with unchanged(base_source, CHECKPOINT_FILES):
-            base = run_base(
+            run = partial(
+                run_base,
                 base_source,
                 recipe=recipe_in(base_source.folder) if source.is_adapter else recipe,
                 quantize=quantize or recipe.quantize or "auto",
-                hardware=hardware,
                 remote_code=chosen.trust_remote_code,
                 same_names=_names_of_base(source, chosen),
                 draft_source=draft_source,
             )
+            base = start_on_either(chosen.device, hardware.gpu, lambda gpu: run(hardware=hardware._replace(gpu=gpu)))
             on_failure.callback(base.close)
         base = replace(base, finetune=replace(base.finetune, name=base_name))
         engine = Engine(base.runner, chosen.speculate, base.draft)
