@@ -50,6 +50,8 @@ def small(tiny):
 @pytest.fixture
 def card(cuda, monkeypatch):
     """The interpreter passes for a card, so `auto` takes it and the self-check runs."""
+    if not cuda.gpu.INTERPRETED:
+        pytest.skip("it fakes what a real card would answer")
     monkeypatch.setattr(devices, "_gpu_is_present", lambda: True)
     monkeypatch.setattr(cuda.selfcheck, "STEPS", ((3, 2), (1, 0)))
     monkeypatch.setattr(cuda.Gpu, "is_real", True)
