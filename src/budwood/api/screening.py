@@ -25,6 +25,8 @@ class Screening:
         self._asked: list[Future[Verdict]] = []
         self.job = make_job(request.task, validated(request, self._held.put))
         self.verdicts: list[Verdict] = []
+        self.prompt_verdicts: list[Verdict] = []  # the first of those
+        self.checking: str | None = "prompt"  # then None while the model writes, and then "output"
         threading.Thread(target=self._run, name="budwood-screening", daemon=True).start()
 
     def cancel(self) -> None:
@@ -37,10 +39,13 @@ class Screening:
         try:
             supplied = supplied_texts(self._request)
             self._check("prompt", supplied, prompt=None)
+            self.prompt_verdicts = self.verdicts.copy()
+            self.checking = None
             self._engine.submit(self.job)
             self._held.wait()
             if self._held.error:
                 raise self._held.error
+            self.checking = "output"
             for events in self._held.by_sequence:
                 self._check("output", received_texts(self._request, events), prompt="\n".join(supplied))
             self._mailbox.first_at = self._held.first_at

@@ -53,6 +53,16 @@ class Stream:
         return not self._mailbox.closed
 
     @property
+    def checking(self) -> str | None:
+        """What the safety checkers are judging now: "prompt", "output" or nothing."""
+        return self._screening.checking if self._screening and self.running else None
+
+    @property
+    def prompt_verdicts(self) -> list[Verdict]:
+        """Once the prompt has passed. A result's `verdicts` begin with these."""
+        return self._screening.prompt_verdicts if self._screening else []
+
+    @property
     def progress(self) -> Progress:
         return Progress(
             tokens=self._mailbox.token_count,
