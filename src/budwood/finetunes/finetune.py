@@ -93,6 +93,10 @@ class Finetune:
         typed = typed.rstrip("\n")
         return [*before, {"role": "user", "content": typed}] if is_turn else typed
 
+    def with_recipe_of(self, other: "Finetune") -> "Finetune":
+        """For a comparison on the same prompt. It keeps its own checkers, bans and limits."""
+        return replace(self, recipe=other.recipe.under(self.recipe))
+
     def bare(self) -> "Finetune":
         """For measuring, where no text is shown."""
         return replace(self, recipe=Recipe(), defaults={}, guards=())
