@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager
 from http.client import HTTPConnection
+from itertools import count
 from typing import NamedTuple
 
 from budwood.server import running
@@ -75,8 +76,8 @@ class Server:
 
 
 @contextmanager
-def serving(model, max_queue=512, app=None, **access):
-    listener = running.bind("127.0.0.1", 0)
+def serving(model, max_queue=512, app=None, port=0, **access):
+    listener = running.bind("127.0.0.1", port)
     listener.listen()
     app = app or make_app(model, Access(**access), max_queue)
     server = running.make_server(app)
@@ -107,11 +108,11 @@ def serving_process(*arguments, **variables):
 
 
 @contextmanager
-def paused(model):
+def paused(model, after_steps=0):
     """Holds the engine at its next step, so that a test need not race it."""
     runner, gate = model.engine.runner, threading.Event()
-    forward = runner.forward
-    runner.forward = lambda *arguments: gate.wait() and forward(*arguments)
+    forward, steps = runner.forward, count()
+    runner.forward = lambda *arguments: (next(steps) < after_steps or gate.wait()) and forward(*arguments)
     try:
         yield
     finally:
