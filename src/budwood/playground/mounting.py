@@ -5,6 +5,7 @@ import re
 import secrets
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import gradio as gr
 import uvicorn
@@ -19,19 +20,10 @@ from budwood.playground.page import Page
 
 # The browser fetches from this server alone, whatever ends up on the page.
 POLICY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'; frame-ancestors 'none'; form-action 'self'"
-USED_CALLS = re.compile(r"(queue/(join|data)|heartbeat/\w+|cancel|reset|info|run/predict)/?")
+# A page that has lost its server asks for `app_id` until that answers, and then reloads.
+USED_CALLS = re.compile(r"(queue/(join|data)|heartbeat/\w+|info|app_id)/?")
 STOP_CHECK_SECONDS = 0.5
-STYLE = """
-.gradio-container { max-width: 1280px !important; width: 100% !important; margin: auto; }
-h1 { margin: 0 !important; }
-.note { opacity: 0.75; margin: 0 !important; font-size: var(--text-sm); white-space: pre-line; }
-.failed { color: var(--error-text-color) !important; }
-.code textarea { font-family: var(--font-mono); }
-.message span { white-space: pre-wrap; font-size: var(--text-md); }
-.html-container { padding: 0 !important; }
-input[role="listbox"], input[role="combobox"] { text-overflow: ellipsis; padding-right: 2em !important; }
-footer { display: none !important; }
-"""
+STYLE = Path(__file__).with_name("style.css")
 
 
 async def _receive_until_stopping(receive: Receive, server: uvicorn.Server) -> Message:
@@ -70,7 +62,7 @@ def mount(app: FastAPI, path: str, model: Model, needs_key: bool) -> None:
         primary_hue="green", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
     )
     gr.mount_gradio_app(
-        app, blocks, path, theme=theme, css=STYLE, ssr_mode=False, mcp_server=False, enable_monitoring=False
+        app, blocks, path, theme=theme, css_paths=STYLE, ssr_mode=False, mcp_server=False, enable_monitoring=False
     )
     app.add_middleware(Confined, path=path)
 
