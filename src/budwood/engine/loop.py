@@ -55,7 +55,7 @@ class Engine:
         self.batch_size = 0
         self._jobs: dict[Origin, Job] = {}
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # safe to use in a finaliser
-        self._intake = threading.Lock()
+        self._intake = threading.RLock()  # a finaliser may close the engine on a thread that holds this
         self._process_id = os.getpid()
         self._thread = threading.Thread(target=self._run, name="budwood-engine", daemon=True)
         self._thread.start()
