@@ -1,7 +1,9 @@
 """The instruction sets that kernels are generated for: everything in which they differ."""
 
+import ctypes
 import os
 import platform
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +14,25 @@ from budwood.errors import LoadError
 
 _MACHINE = platform.machine().lower()
 HOST_FAMILY = {"amd64": "x86_64", "arm64": "aarch64"}.get(_MACHINE, _MACHINE)
+# Linux tells each process what the processor has, in the bits of one word.
+AT_HWCAP = 16
+HWCAP_ASIMDDP = 1 << 20  # Arm's dot products
+
+
+def _has_arm_dot_products() -> bool:
+    if sys.platform == "darwin":
+        return True  # every Mac since the M1
+    read_word = ctypes.CDLL(None).getauxval
+    read_word.argtypes = [ctypes.c_ulong]
+    read_word.restype = ctypes.c_ulong
+    return bool(read_word(AT_HWCAP) & HWCAP_ASIMDDP)
+
+
+def _host_features() -> set[str]:
+    """On Arm, LLVM misses dot products on a Mac, and wherever /proc/cpuinfo is hidden or describes another machine."""
+    if HOST_FAMILY == "aarch64":
+        return {"dotprod"} if _has_arm_dot_products() else set()
+    return {feature for feature, is_present in binding.get_host_cpu_features().items() if is_present}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,10 +74,7 @@ class Isa:
         return LARGEST_COARSE_LEVEL if self.sums_nibbles_in_shorts else self.weight_offset
 
     def runs_here(self) -> bool:
-        if self.family != HOST_FAMILY:
-            return False
-        host = binding.get_host_cpu_features()
-        return all(host.get(feature) for feature in self.features)
+        return self.family == HOST_FAMILY and _host_features().issuperset(self.features)
 
 
 _AVX2 = ("avx2", "fma", "f16c")
