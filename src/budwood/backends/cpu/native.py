@@ -18,7 +18,12 @@ from numba.extending import intrinsic
 from budwood.backends.cpu import attention_tiles, constants, matmul_tiles, records, row_tiles, search_tiles, wait_tiles
 from budwood.backends.cpu.constants import INT64_BYTES
 from budwood.backends.cpu.emitter import F32, I8, I16, I32, I64, NATIVE_TYPES, Tile, tile_signature
+from budwood.backends.cpu.isa import HOST_FAMILY
 from budwood.backends.cpu.records import Address
+
+if HOST_FAMILY == "aarch64":
+    # For a processor with SVE, Numba would make loops of scalable vectors, on which our compilation aborts.
+    vars(numba.config).update(CPU_NAME="generic", CPU_FEATURES="")
 
 Function = TypeVar("Function", bound=Callable[..., object])
 Layout = TypeVar("Layout", covariant=True)
