@@ -97,5 +97,5 @@ def test_other_machines_compile(isa, foreign_code):
     machine = {"x86_64": 62, "aarch64": 183}[isa.family]  # in the ELF header
     code = (foreign_code / isa.name).read_bytes()
     assert (code[:4], code[18], b"budwood_attend" in code) == (b"\x7fELF", machine, True)
-    spin_hint = {"x86_64": "f390", "aarch64": "3f2003d5"}[isa.family]  # `pause` and `yield`
+    spin_hint = {"x86_64": "f390", "aarch64": "df3f03d5"}[isa.family]  # `pause` and `isb`
     assert bytes.fromhex(spin_hint) in code

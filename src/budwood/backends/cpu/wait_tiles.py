@@ -6,15 +6,15 @@ from llvmlite import ir
 
 from budwood.backends.cpu.emitter import I32, Emitter
 
-ARM_YIELD_HINT = 1
+ARM_FULL_BARRIER = 15
 
 
 def pause(e: Emitter) -> None:
     """Tells the core that this is a spin, which saves power and leaves its units to the other hyperthread."""
     if e.isa.family == "x86_64":
         e.intrinsic("x86.sse2.pause", ir.VoidType())
-    elif e.isa.family == "aarch64":
-        e.intrinsic("aarch64.hint", ir.VoidType(), e.constant(ARM_YIELD_HINT, I32))
+    elif e.isa.family == "aarch64":  # its `yield` takes no time, while this barrier waits about as long as `pause`
+        e.intrinsic("aarch64.isb", ir.VoidType(), e.constant(ARM_FULL_BARRIER, I32))
 
 
 TILES = (pause,)
