@@ -19,15 +19,19 @@ from budwood.checkpoints.quantize import GROUP, INT4, LARGEST_COARSE_LEVEL
 log = logging.getLogger("budwood")
 
 
+def triple_of(isa: Isa) -> str:
+    """The processor and the system, which decides the format of the object file."""
+    return binding.get_process_triple() if isa.family == HOST_FAMILY else f"{isa.family}-unknown-linux-gnu"
+
+
 def target_machine(isa: Isa) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    triple = binding.get_process_triple() if isa.family == HOST_FAMILY else f"{isa.family}-unknown-linux-gnu"
     baseline = "x86-64-v2" if isa.family == "x86_64" else "generic"  # NumPy needs as much
     features = [f"+{feature}" for feature in isa.features]
     if isa.family == "x86_64":
         features.append("-slow-unaligned-mem-32")  # the baseline would load each vector in two halves
-    target = binding.Target.from_triple(triple)
+    target = binding.Target.from_triple(triple_of(isa))
     return target.create_target_machine(cpu=baseline, features=",".join(features), opt=3, jit=True)
 
 
@@ -45,7 +49,7 @@ def compile_apart(isa: Isa) -> bytes:
 def _library(isa: Isa) -> binding.ExecutionEngine:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     constants = (GROUP, INT4.levels, LARGEST_COARSE_LEVEL, interface.PAGE_TOKENS)  # those from other folders
-    key = disk.digest(isa, llvmlite.__version__, version("numba"), sys.platform, constants, sources)
+    key = disk.digest(isa, llvmlite.__version__, version("numba"), triple_of(isa), constants, sources)
     code = disk.blob("kernels", key, lambda: compile_apart(isa))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(isa))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
