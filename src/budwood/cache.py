@@ -18,12 +18,11 @@ import filelock
 import numpy as np
 
 from budwood.errors import LoadError
-from budwood.machine import give_back
 
 KINDS = ("weights", "dora", "kernels", "descriptions", "digests")
 ALIGNMENT = 64  # bytes: each array starts on a cache line
 CHECKED_BLOCK = 4096  # bytes summed into one word; the words are then hashed, so order counts
-CHECKED_SLICE = 2**25  # bytes that are in memory at once
+CHECKED_SLICE = 2**25  # bytes that are in memory at once: whole pages of any size
 WORD_BYTES = 8
 LENGTH_BYTES = 8
 CHECKSUM_BYTES = 32
@@ -140,7 +139,7 @@ def _checksum(memory: mmap.mmap, length: int, resident: bool) -> bytes:
         end = min(start + CHECKED_SLICE, blocks_end)
         checksum.update(data[start:end].view(np.uint64).reshape(-1, CHECKED_BLOCK // WORD_BYTES).sum(axis=1).tobytes())
         if not resident:
-            give_back(memory, start, end)
+            memory.madvise(mmap.MADV_DONTNEED, start, end - start)
     checksum.update(data[blocks_end:].tobytes())
     return checksum.digest()
 

@@ -1,9 +1,10 @@
-"""How many cores and how much memory this process may use, container limits included."""
+"""How many cores, how much memory and how many files this process may use, container limits included."""
 
 import math
 import mmap
 import os
 import re
+import resource
 import subprocess
 import sys
 from contextlib import suppress
@@ -16,6 +17,7 @@ from budwood.errors import BudwoodError
 CGROUP = Path("/sys/fs/cgroup")
 PROCESSORS = Path("/sys/devices/system/cpu")
 PREFIX_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+OPEN_FILES = 10_240  # the most that every macOS grants
 
 
 def _limits(*names: str) -> list[int]:
@@ -63,6 +65,13 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *(max(0, size - used) for size in limit)])
 
 
+def allow_many_open_files() -> None:
+    """Each connection counts as a file, and a process on macOS starts with room for only 256."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if allowed < OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(OPEN_FILES, most), most))
+
+
 def reserve_memory(size: int, huge_from: int | None = None) -> mmap.mmap:
     """Zeroed, page-aligned memory that the system hands over as it is touched: from `huge_from` on, in huge pages."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -73,11 +82,16 @@ def reserve_memory(size: int, huge_from: int | None = None) -> mmap.mmap:
 
 
 def give_back(memory: mmap.mmap, start: int, end: int) -> None:
-    """The system's whole pages between two offsets take no memory until they are touched again."""
+    """The system may take back its whole pages between two offsets, in memory from `reserve_memory`.
+
+    Until it is written again, each of them holds either what it held or zeros.
+    """
     start += -start % mmap.PAGESIZE
     end -= end % mmap.PAGESIZE
+    # After MADV_DONTNEED, macOS would still keep the contents, if need be in swap.
+    advice = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
     if start < end:
-        memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+        memory.madvise(advice, start, end - start)
 
 
 def parse_size(size: int | str) -> int:
