@@ -21,6 +21,7 @@ from budwood import cache
 from budwood.checkpoints.locate import Source
 from budwood.errors import LoadError
 
+READ_AT_ONCE = 2**30  # bytes; macOS refuses a read of 2 GiB
 HASHED_AT_ONCE = 2**20  # bytes
 REMEMBERED_FROM = 2**26  # bytes; a smaller file is quick to hash again
 # A file's times move in ticks, so a second change within the tick of the first leaves no trace.
@@ -126,7 +127,7 @@ class OpenFile:
             for piece, start in zip(pieces, starts, strict=True):
                 done = 0
                 while done < length:
-                    count = os.preadv(self._descriptor, [piece[done:].data], start + done)
+                    count = os.preadv(self._descriptor, [piece[done : done + READ_AT_ONCE].data], start + done)
                     if not count:
                         raise ChangedError(self.path)
                     done += count
