@@ -27,11 +27,14 @@ STACK_BYTES = 2 * 2**20  # a quarter of a thread's, and enough for about 500 `$r
 PYTHON_FRAMES = 3000  # validation takes a few for each of those
 MAX_LEXER_STATES = 40_000  # about 20 MB
 LIMITS = llguidance.LLParserLimits(max_lexer_states=MAX_LEXER_STATES, verbose_errors=False)
+ON_MACOS = sys.platform == "darwin"
+# On Apple silicon the timer of CPU time can fire far too early, so there the clock stands in for it.
+TIMER = signal.ITIMER_REAL if ON_MACOS else signal.ITIMER_PROF
 
 TOO_SLOW = f"{{}} takes more than {CPU_SECONDS} s."
 TOO_DEEP = "it nests too deeply, or has too long a chain of references."
 TOO_LARGE = f"{{}} takes more than {MEMORY_BYTES // 10**6} MB."
-CAUSES = {signal.SIGPROF: TOO_SLOW, signal.SIGSEGV: TOO_DEEP, signal.SIGBUS: TOO_DEEP}
+CAUSES = {signal.SIGPROF: TOO_SLOW, signal.SIGALRM: TOO_SLOW, signal.SIGSEGV: TOO_DEEP, signal.SIGBUS: TOO_DEEP}
 TOKEN_BY_ID = re.compile(r"<\[\d+\]>")
 
 
@@ -117,24 +120,31 @@ def _fault(text: str, schema: dict[str, Any], validator_class: Any) -> str | Non
     return broken and f"it breaks the schema's {'/'.join(map(str, broken.absolute_schema_path)):.200}."
 
 
+def _peak_bytes_on_macos() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux counts kilobytes
+
+
 def _try_each_line() -> None:
+    peak_at_start = _peak_bytes_on_macos()
     tokenizer = llguidance.LLTokenizer("byte")
     for line in sys.stdin.buffer:
         question = json.loads(line, parse_float=_exact_number)
         validator_class = _validator_class(b'"items": [' in line) if "schema" in question else None
         answer = None
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
+        signal.setitimer(TIMER, CPU_SECONDS)  # its signal ends the process
         if validator_class:
             answer = _fault(question["text"], question["schema"], validator_class)
         else:
             llguidance.LLMatcher(tokenizer, question["grammar"], log_level=0, limits=LIMITS).compute_bitmask()
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(TIMER, 0)
+        if ON_MACOS and _peak_bytes_on_macos() - peak_at_start > MEMORY_BYTES:
+            raise MemoryError
         print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):  # macOS takes no such limit, and there the limit on time bounds the memory
+    with suppress(ValueError):  # macOS refuses so low a limit, so there the memory is checked afterwards
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     sys.setrecursionlimit(PYTHON_FRAMES)
     threading.stack_size(STACK_BYTES)
