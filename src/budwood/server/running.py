@@ -10,6 +10,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from budwood.errors import BudwoodError
+from budwood.machine import allow_many_open_files
 
 log = logging.getLogger("budwood")
 
@@ -53,6 +54,7 @@ def run(app: FastAPI, listener: socket.socket) -> None:
         signal.signal(number, server.handle_exit)
     gc.freeze()  # what loading made is never garbage, and a full collection would pause every stream
     sys.setswitchinterval(SWITCH_SECONDS)
+    allow_many_open_files()
     listener.listen()
     log.info("Listening on %s", address(listener))
     server.run([listener])
