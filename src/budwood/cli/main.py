@@ -3,8 +3,10 @@
 import os
 import signal
 import sys
+import threading
 
 import typer
+from tqdm import tqdm
 
 from budwood.cli.batch import batch
 from budwood.cli.cache import cache
@@ -31,6 +33,7 @@ for command in (run, serve, batch, evaluate, check, play, init, cache):
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # every file is written so that a sudden end loses nothing
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which on macOS a sudden end leaks with a warning
     log_to_stderr()
     try:
         app(prog_name="budwood")
