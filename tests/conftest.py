@@ -1,8 +1,14 @@
 import os
+import sys
 import tempfile
 from contextlib import suppress
 
 import pytest
+
+from budwood.machine import allow_many_open_files
+
+allow_many_open_files()
+collect_ignore = [] if sys.platform == "linux" else ["cuda"]  # Triton exists only for Linux
 
 if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit all this, and so share one cache
     CACHE = tempfile.TemporaryDirectory(prefix="budwood-tests-")
@@ -22,7 +28,14 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/cuda on a GPU, not in Triton's interpreter")
 
 
+def pytest_runtest_setup(item):
+    marker = item.get_closest_marker("linux_only")
+    if marker and sys.platform != "linux":
+        pytest.skip(f"only Linux has {marker.args[0]}")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "linux_only(what): the test needs something that only Linux has")
     if not config.getoption("--gpu"):
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 

@@ -52,6 +52,7 @@ def test_every_slice_is_the_librarys(tmp_path, save):
                 np.testing.assert_array_equal(found, tensor.float()[slices].numpy(), strict=True)
 
 
+@pytest.mark.linux_only("/proc")
 @pytest.mark.parametrize(("save", "name"), [(save_file, "model.safetensors"), (torch.save, "pytorch_model.bin")])
 def test_a_slice_reads_and_takes_only_its_own_size(tmp_path, save, name):
     def bytes_read():

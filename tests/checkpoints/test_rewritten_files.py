@@ -85,6 +85,7 @@ print(texts() == before)
 """
 
 
+@pytest.mark.linux_only("/proc")
 def test_no_file_is_mapped_so_a_model_outlives_its_files(tiny, tmp_path):
     for name, family in (("llama", "llama"), ("neox", "gpt_neox")):
         tiny.copy(tiny.base(family), tmp_path / name)

@@ -21,6 +21,7 @@ KNOWN_KINDS = [
 ]
 
 
+@pytest.mark.linux_only("limits on another process's memory")
 def test_requests_at_the_limits(tiny):
     base = tiny.real_sized()
     with serving_process(base, "--adapter", f"bystander={tiny.adapter('plain', base)}") as server:

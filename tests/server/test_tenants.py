@@ -38,6 +38,7 @@ def test_keys_from_the_environment(tiny):
     assert statuses == [200, 200, 401]
 
 
+@pytest.mark.linux_only("a second loopback address")
 def test_without_keys_each_address_has_its_own(model):
     def hits(address, **headers):
         connection = HTTPConnection("127.0.0.1", server.port, source_address=(address, 0))
