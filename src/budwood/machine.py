@@ -75,8 +75,8 @@ def allow_many_open_files() -> None:
 def reserve_memory(size: int, huge_from: int | None = None) -> mmap.mmap:
     """Zeroed, page-aligned memory that the system hands over as it is touched: from `huge_from` on, in huge pages."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if huge_from is not None:
-        with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+    if sys.platform == "linux" and huge_from is not None:
+        with suppress(AttributeError, OSError):  # not every kernel has them, nor every build of Python
             memory.madvise(mmap.MADV_HUGEPAGE, huge_from)
     return memory
 
