@@ -3,9 +3,11 @@
 import os
 import signal
 import sys
+import threading
 from typing import Annotated
 
 import typer
+from tqdm import tqdm
 
 from budwood import __version__
 from budwood.cli.batch import batch
@@ -46,6 +48,7 @@ def _options(
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # every file is written so that a sudden end loses nothing
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which on macOS a sudden end leaks with a warning
     log_to_stderr()
     try:
         app(prog_name="budwood")
