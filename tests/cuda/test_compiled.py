@@ -48,7 +48,7 @@ def compiled(version):
     report = json.loads(done.stdout)
     if version == "oldest":
         release = report["triton"].rpartition(".")[0]
-        assert f'"triton>={release}"]' in Path(__file__).parents[2].joinpath("pyproject.toml").read_text()
+        assert f'"triton>={release};' in Path(__file__).parents[2].joinpath("pyproject.toml").read_text()
     return report["cases"]
 
 

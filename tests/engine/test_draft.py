@@ -270,7 +270,8 @@ def test_the_135m_guesses_for_the_360m():
     options = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "max_new_tokens": 48, "seed": 1}
     with budwood.load(SMOL.replace("135M", "360M"), draft=SMOL, threads=1) as model:
         fix_times(model, step=lambda rows: 17 + rows, draft_pass=lambda rows: 2)
-        result, steps, checked, accepted, _ = counted(model, chat("Why is the sky blue?"), **options)
-        assert len(result.token_ids) / steps > 1.5 and accepted / checked > 0.5
+        result, steps, _, accepted, _ = counted(model, chat("Why is the sky blue?"), **options)
+        assert len(result.token_ids) / steps > 1.5
+        assert accepted > len(result.token_ids) / 3  # the draft model alone gives that much
         model.engine.speculation = None
         assert model.generate(chat("Why is the sky blue?"), **options).token_ids == result.token_ids

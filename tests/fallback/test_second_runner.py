@@ -48,11 +48,14 @@ def test_the_same_engine_generates(tiny, neox, options):
         ("int8", {"load_in_8bit": True}),
     ],
 )
-def test_bitsandbytes(tiny, caplog, kind, config):
+def test_bitsandbytes(tiny, caplog, monkeypatch, kind, config):
+    """The reference has its exact arithmetic. budwood gets a processor on which it would repack the weights."""
     adapter = tiny.adapter("plain", "gpt_neox")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     reference = oracle.reference(
         tiny.base("gpt_neox"), adapter, quantization_config=BitsAndBytesConfig(**config), attn_implementation="sdpa"
     )
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
     with budwood.load(adapter, quantize=kind) as model:
         assert oracle.kl(oracle.logits(reference, IDS[:40]), model.logits(IDS[:40])) < 1e-6
     assert "slower path" in caplog.text

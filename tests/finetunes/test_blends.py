@@ -1,5 +1,6 @@
 """Strengths and blends, against PEFT with those adapters active and scaled."""
 
+import time
 import weakref
 
 import numpy as np
@@ -98,6 +99,15 @@ def test_many_strengths_hold_little_memory(tiny):
             streams.pop().wait()
         for step in range(20):
             model.generate("Once", adapter=f"a*{step / 100}", max_new_tokens=2)
+
+
+def test_a_request_that_has_ended_leaves_its_room_to_the_next_blend(tiny):
+    with budwood.load(tiny.base(), adapters={"a": tiny.adapter("subset")}) as model:
+        size = model.adapters.get("a").adapter.nbytes
+    with budwood.load(tiny.base(), adapters={"a": tiny.adapter("subset")}, adapter_memory=size) as model:
+        model.engine.speculation.guess = lambda _: time.sleep(0.05)  # this follows the delivery of the last token
+        for name in ("a*0.1", "a*0.2", "a*0.3"):
+            assert model.generate("Once", adapter=name, max_new_tokens=1).adapter == name
 
 
 def test_the_first_gives_the_prompt_and_all_give_their_rules(tiny, tmp_path):

@@ -39,6 +39,7 @@ class TorchModel:
             plan = plan_weights(outline, tensors, quantize, free_bytes=math.inf if on_gpu else available_memory())
             model, report = fill_outline(outline, tensors, **_loading_options(plan, on_gpu))
             _check_report(source, report)
+            _forbid_repacking(model)
             state_size = measure_state(model.eval())
 
         config = model.config.get_text_config()
@@ -83,6 +84,16 @@ def _loading_options(plan: WeightPlan, on_gpu: bool) -> dict[str, Any]:
             bnb_4bit_compute_dtype=torch.float16 if on_gpu else torch.float32,
         )
     return options
+
+
+def _forbid_repacking(model: Any) -> None:
+    """On a CPU with AVX-512's bfloat16, bitsandbytes would rearrange 4-bit weights in their first pass.
+
+    That fails on some shapes. And loading an adapter undoes it only in part, which leaves the base's scales shuffled.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _check_report(source: Source, report: dict[str, Any]) -> None:

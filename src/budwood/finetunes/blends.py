@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from budwood.recipes.recipe import Recipe
 from budwood.settings import with_bans
 
 KEPT_BLENDS = 16
+RELEASE_SECONDS = 0.5  # the engine lets go of a request's blend just after its last token, and not before
+POLL_SECONDS = 0.005
 PROMPT_LIMITS = ("max_tokens", "max_total_tokens")
 
 Parts = Sequence[tuple[Finetune, float]]  # each with its strength
@@ -85,11 +88,18 @@ class Blends:
 
     def _make_room(self, needed_bytes: int) -> None:
         """One blend by itself always has room."""
+        deadline = time.monotonic() + RELEASE_SECONDS
         while self._alive and sum(one.nbytes for one in self._alive.values()) + needed_bytes > self._memory:
-            with self._lock:
-                if not self._kept:
-                    raise BusyError("Other blends are using all of the adapter memory. Try again shortly.", "adapter")
-                self._kept.popitem(last=False)
+            if self._forget_oldest():
+                continue
+            if time.monotonic() > deadline:
+                raise BusyError("Other blends are using all of the adapter memory. Try again shortly.", "adapter")
+            time.sleep(POLL_SECONDS)
+
+    def _forget_oldest(self) -> bool:
+        """False if none is kept."""
+        with self._lock:
+            return bool(self._kept) and bool(self._kept.popitem(last=False))
 
 
 def _check_files(ingredient: Ingredient) -> None:
