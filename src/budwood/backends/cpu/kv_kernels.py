@@ -28,6 +28,8 @@ from budwood.backends.cpu.records import Address, AngleArguments, AttentionArgum
 from budwood.backends.cpu.row_kernels import copy_floats, slot_of_row
 from budwood.backends.interface import PAGE_TOKENS
 
+ROWS_AHEAD = 3  # that `store` prefetches
+
 angles_at = record_reader(AngleArguments)
 attention_at = record_reader(AttentionArguments)
 sequences_at = record_reader(SequenceFields)
@@ -179,11 +181,22 @@ def store_head(op: AttentionArguments, row: int, kv_head: int, scratch: Address)
         _store_key_and_value(op, row, kv_head, scratch)
 
 
+@helper
+def _prefetch_head(op: AttentionArguments, row: int, kv_head: int) -> None:
+    """A head's rows lie too far apart for the processor to fetch them ahead by itself."""
+    qkv = op.qkv + row * op.qkv_row_bytes
+    head_bytes = op.head_size * FLOAT_BYTES
+    tiles.prefetch(qkv + kv_head * op.group_heads * head_bytes, op.group_heads * head_bytes)
+    tiles.prefetch(qkv + op.key_column * FLOAT_BYTES + kv_head * head_bytes, head_bytes)
+    tiles.prefetch(qkv + op.value_column * FLOAT_BYTES + kv_head * head_bytes, head_bytes)
+
+
 def store(arguments: Address, scratch: Address, first: int, end: int, finished: Address, gate: int) -> int:
     """An item is one KV head of one row."""
     op = attention_at(arguments)
     row_count = rows_at(op.rows).count
     for item in range(first, end):
+        _prefetch_head(op, row=(item + ROWS_AHEAD) % row_count, kv_head=(item + ROWS_AHEAD) // row_count)
         store_head(op, row=item % row_count, kv_head=item // row_count, scratch=scratch)
     return 0
 

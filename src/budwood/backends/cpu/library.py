@@ -31,6 +31,7 @@ def target_machine(isa: Isa) -> binding.TargetMachine:
     features = [f"+{feature}" for feature in isa.features]
     if isa.family == "x86_64":
         features.append("-slow-unaligned-mem-32")  # the baseline would load each vector in two halves
+        features.append("+fast-dpwssd")  # and would split VNNI's 16-bit dot product into a multiply and an add
     target = binding.Target.from_triple(triple_of(isa))
     return target.create_target_machine(cpu=baseline, features=",".join(features), opt=3, jit=True)
 

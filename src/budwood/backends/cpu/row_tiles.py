@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from budwood.backends.cpu.constants import (
     ACTIVATIONS,
+    CACHE_LINE_BYTES,
     FLOAT16,
     FLOAT32,
     FLOAT_BYTES,
@@ -146,6 +147,12 @@ def _load_or_zero(e: Emitter, start: Address, offset: Int) -> Value:
     with e.when(start > 0):
         loaded.value = e.load(start + offset)
     return loaded.value
+
+
+def prefetch(e: Emitter, start: Address, size_bytes: Int) -> None:
+    """It is harmless at any address."""
+    with e.loop(0, size_bytes, CACHE_LINE_BYTES) as offset:
+        e.prefetch(start + offset)
 
 
 def scale_and_shift(e: Emitter, x: Address, scale: Address, shift: Address, count: Int) -> None:
@@ -308,5 +315,5 @@ def fold_span(
 
 TILES = (
     activate, clamped_gate, add_scaled, add_products, scale_and_shift, standardize, pack_groups, copy_packed,
-    store_finite, soften, fold_span,
+    store_finite, soften, fold_span, prefetch,
 )  # fmt: skip
