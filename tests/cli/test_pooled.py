@@ -124,6 +124,19 @@ def test_eval_of_embeddings_has_a_base(kinds, adapters):
     assert scores["pearson"] == pytest.approx(pearsonr(range(len(rows)), cosines.diagonal()).statistic, abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["search", "reward"])
+def test_scores_as_a_spreadsheet_saves_them(adapters, tmp_path, name):
+    def evaluated(*cells):
+        rows = [f"{text[:9]};{text[-9:]};{cell}" for text, cell in zip(TEXTS, cells, strict=False)]
+        (path := tmp_path / "rows.csv").write_text("\n".join(["sentence1;sentence2;score", *rows]))
+        return budwood.evaluate(adapters[name], path, quantize="none").finetune.scores
+
+    assert evaluated("0,9", "0,125", "-2,5", "1") == evaluated("0.9", "0.125", "-2.5", "1")
+    assert "pearson" in evaluated("n/a", "0.1", "0.5", "0.2")  # one bad cell does not make it another kind of data
+    with pytest.raises(budwood.BudwoodError, match="'3,800', whose comma"):
+        evaluated("3,800", "4,250")
+
+
 def test_check(tiny, kinds, adapters, tmp_path):
     def check(model, *arguments, status=0):
         done = CliRunner().invoke(app, ["check", str(model), *map(str, arguments)], catch_exceptions=False)

@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from budwood.evaluation.metrics import ACCURACY, PREFERENCE, Metric, label_metri
 from budwood.evaluation.papers import Paper
 from budwood.evaluation.pooled_metrics import MEAN_LOSS, MICRO_F1, PEARSON, RECALL_AT_1, RECALL_AT_10, RECIPROCAL_RANK
 from budwood.evaluation.scorers import Scorer
-from budwood.evaluation.targets import finite_number, read_target
+from budwood.evaluation.targets import is_value, read_target, read_value
 from budwood.finetunes.classifier import Classifier
 from budwood.finetunes.embedder import Embedder
 from budwood.text.json_text import as_text
@@ -156,7 +158,7 @@ class EmbedderExam(PooledExam):
     """Rows are pairs. With scores, their cosines should follow those. Otherwise each match is sought among all."""
 
     def __init__(self, reader: Reader, first: Finetune, *, scorer: Scorer | None, limit: int | None) -> None:
-        self._has_scores: bool | None = None  # the first good row decides
+        self._has_scores = any(_has_score(reader, row, first) for row in islice(reader.rows(), limit))
         super().__init__(reader, first, scorer=scorer, limit=limit)
 
     def _case(self, row: Row, first: Finetune) -> Case:
@@ -164,9 +166,9 @@ class EmbedderExam(PooledExam):
         if example.match is None:
             raise RequestError(f"{row.place} has nothing to match. Name its column with --column positive=NAME.")
         score = _score_of(example)
-        self._has_scores = score is not None if self._has_scores is None else self._has_scores
         if self._has_scores and score is None:
-            raise RequestError(f"{row.place} has no score, as the first row has.")
+            found = f"the score {example.targets[0]!r:.60}" if example.targets else "no score"
+            raise RequestError(f"{row.place} has {found}, where other rows have a number.")
         match = shown(example.match)[:SHOWN_MATCH_CHARACTERS]
         return replace(Case.of(example), reference=Answer(f"{score:g} for: {match}" if self._has_scores else match))
 
@@ -204,7 +206,14 @@ class EmbedderExam(PooledExam):
 
 
 def _score_of(example: Example) -> float | None:
-    return next((number for number in map(finite_number, example.targets) if number is not None), None)
+    values = (read_value(cell, example.row.place) for cell in example.targets)
+    return next((value for value in values if value is not None), None)
+
+
+def _has_score(reader: Reader, row: Row, finetune: Finetune) -> bool:
+    with suppress(RequestError):  # the row is reported when it is made a case
+        return any(map(is_value, reader.example(row, finetune).targets))
+    return False
 
 
 def pooled_exam(reader: Reader, first: Finetune, *, scorer: Scorer | None, limit: int | None) -> PooledExam:
