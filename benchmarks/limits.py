@@ -20,8 +20,9 @@ from budwood.machine import usable_cores
 
 CHAINS = 12  # independent sums, enough to fill the pipelines
 READ_BYTES = 2**30  # by all cores together: far more than any cache holds
-MULTIPLY_ROUNDS = 10**6
-TRIES = 15  # of which the fastest counts
+MULTIPLY_ROUNDS = 5 * 10**6
+REPEATS = 20  # in one try. A scheduler may keep threads that are busy for only a moment on one core.
+TRIES = 3  # of which the fastest counts
 _Loop = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -65,13 +66,18 @@ def limits():
 
     def best_rate(name, count):
         loop = _Loop(engine.get_function_address(symbol_of(name)))
+
+        def repeat(block):
+            for _ in range(REPEATS):
+                loop(block.ctypes.data, count)
+
         seconds = []
         with ThreadPoolExecutor(cores) as pool:
             for _ in range(TRIES):
                 started = time.perf_counter()
-                list(pool.map(lambda block: loop(block.ctypes.data, count), blocks))
+                list(pool.map(repeat, blocks))
                 seconds.append(time.perf_counter() - started)
-        return cores * count / min(seconds)
+        return cores * REPEATS * count / min(seconds)
 
     round_multiply_adds = CHAINS * isa.lanes * DOT_BYTES
     return Limits(
