@@ -78,6 +78,26 @@ def test_no_sum_of_nibbles_overflows(isa, kind, count):
     np.testing.assert_allclose(actual, [[count, -count], [-count, count]], rtol=0.5 / 40)
 
 
+@RUNNABLE
+@pytest.mark.parametrize("kind", ["nf4", "int4"])
+def test_many_rows_give_the_very_bits_of_one(isa, kind):
+    """Many take another way through the kernel. Half of the rows and outputs have only the largest codes."""
+    random = np.random.default_rng(0)
+    weights, x = random.normal(size=(2, 64, 192)).astype(np.float32)
+    weights[::2] = np.sign(weights[::2])
+    x[::2] = np.sign(x[::2])
+    backend = CpuBackend(1, isa)
+    linear, base = linear_of("w", 192, [matrix(backend, weights, kind)[0]])
+    program = backend.record(lambda ops: [ops.linear(ops.inputs(192), linear)], base, 64, exact=False)
+
+    def products(rows):
+        return program.run(rows, [Chunk(Places([0, 1]), range(len(rows)))])[0][:].copy()
+
+    alone = np.concatenate([products(row[None]) for row in x])
+    for count in (17, 29, 64):
+        np.testing.assert_array_equal(products(x[:count]), alone[:count])
+
+
 @pytest.fixture(scope="module")
 def foreign_code(tmp_path_factory):
     """In one process, so that Numba's part is compiled once."""
