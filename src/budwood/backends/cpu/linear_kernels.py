@@ -7,7 +7,7 @@ An item is one strip of outputs for one piece of a band. A strip's pieces in one
 """
 
 from budwood.backends.cpu.constants import ACTIVATION_ROW_BYTES, FLOAT_BYTES, INT8, INT64_BYTES, PACKED_ROWS
-from budwood.backends.cpu.matmul_tiles import PREFETCH_BYTES
+from budwood.backends.cpu.dense_tiles import PREFETCH_BYTES
 from budwood.backends.cpu.native import atomic_add, helper, int64s, record_reader, rows_at, slot_at, tiles, value_bytes
 from budwood.backends.cpu.records import Address, Band, Cut, LinearArguments, Stretch
 from budwood.backends.cpu.walker import wait_for

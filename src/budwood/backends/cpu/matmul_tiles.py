@@ -1,4 +1,4 @@
-"""The inner loops of matrix products. Every tile shape sums in the same order, so a row never depends on its batch.
+"""The inner loops of quantised products. Every tile shape sums in the same order, so a row never depends on its batch.
 
 A pass multiplies a panel by up to `isa.tile_rows` rows. Its code is emitted once for each number of rows, so that every
 sum has a register: `r` counts the rows of a pass, and `v` the vectors of a panel.
@@ -14,14 +14,10 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from budwood.backends.cpu.constants import (
-    BFLOAT16,
     CACHE_LINE_BYTES,
     DECODED_NIBBLES,
-    DELTA_VECTORS,
     DOT_BYTES,
     FLOAT16,
-    FLOAT32,
-    FLOAT_BYTES,
     HALF_BYTES,
     INT8,
     NARROW_NIBBLES,
@@ -40,13 +36,10 @@ from budwood.backends.cpu.constants import (
     SUM_NOTE_BYTES,
     SUM_NOTES_OFFSET,
     ZERO_KINDS,
-    value_bytes,
 )
 from budwood.backends.cpu.emitter import F32, FRACTION_BITS, I8, I32, Address, Emitter, Float, Int, Value, Variable
 from budwood.checkpoints.quantize import GROUP
 
-CHAINS = 2  # sums that take turns, so that a lone row does not wait for its own last result
-PREFETCH_BYTES = 4096  # between a prefetch and the load that needs it
 DECODING_PASSES = 3  # from this many on, it pays to decode a panel once for all
 NIBBLE_BITS = 4
 LEVEL_COUNT = 2**NIBBLE_BITS
@@ -66,7 +59,7 @@ def each_row_count(e: Emitter, count: Value) -> Iterator[int]:
     return e.cases(count, range(1, e.isa.tile_rows + 1))
 
 
-def _zeroed_sums(e: Emitter, first_count: int, second_count: int) -> Sums:
+def zeroed_floats(e: Emitter, first_count: int, second_count: int) -> Sums:
     return {cell: Variable(e.constant(0.0, e.floats)) for cell in product(range(first_count), range(second_count))}
 
 
@@ -218,7 +211,7 @@ def _quantized_pass(
     """Each group is summed in integers, and then scaled into the totals."""
     pieces = _pieces(kind)
     level_table = _level_table(e, levels)
-    totals = _zeroed_sums(e, rows, e.isa.panel_vectors)
+    totals = zeroed_floats(e, rows, e.isa.panel_vectors)
     with e.loop(0, groups) as index:
         packed = block + index * PACKED_GROUP_BYTES
         group = _Group(
@@ -365,90 +358,4 @@ def _load_shifts(e: Emitter, kind: int, scales: Address, piece: int) -> list[Val
     return [one.like(e.isa.nibble_offset) - one for one in spread]
 
 
-def dense_panel(
-    e: Emitter, kind: Int, weights: Address, prefetch_bytes: Int, x: Address, x_row_bytes: Int, depth: Int, rows: Int,
-    out: Address, out_row_bytes: Int, accumulate: Int,
-) -> None:  # fmt: skip
-    """out[rows, panel] = x[rows, depth] @ weights[depth, panel], plus what `out` held if `accumulate` is positive."""
-    vectors = range(e.isa.panel_vectors)
-    for known_kind in e.cases(kind, (FLOAT32, FLOAT16, BFLOAT16)):
-        weight_vector_bytes = e.lanes * value_bytes(known_kind)
-        weight_row_bytes = e.isa.panel_vectors * weight_vector_bytes
-        with e.loop(0, rows, e.isa.tile_rows) as row:
-            for known_rows in each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
-                cells = product(range(known_rows), vectors)
-                places = {(r, v): out + (row + r) * out_row_bytes + v * e.vector_bytes for r, v in cells}
-                totals = _zeroed_sums(e, known_rows, e.isa.panel_vectors)
-                with e.when(accumulate > 0):
-                    for cell, place in places.items():
-                        totals[cell].value = e.load(place)
-                with e.loop(0, depth) as k:
-                    weight_row = weights + k * weight_row_bytes
-                    for offset in range(0, weight_row_bytes, CACHE_LINE_BYTES):
-                        e.prefetch(weight_row + prefetch_bytes + offset)
-                    values = [e.load_floats(weight_row + v * weight_vector_bytes, known_kind) for v in vectors]
-                    for (r, v), total in totals.items():
-                        factor = e.load(x + (row + r) * x_row_bytes + k * FLOAT_BYTES, F32)
-                        total.value = e.multiply_add(values[v], factor, total.value)
-                for cell, place in places.items():
-                    e.store(place, totals[cell].value)
-
-
-def dense_vector(
-    e: Emitter, kind: Int, weights: Address, x: Address, x_row_bytes: Int, depth: Int, rows: Int,
-    out: Address, out_row_bytes: Int,
-) -> None:  # fmt: skip
-    """The same for one vector of outputs, which is all that a low rank fills. `depth` is a multiple of CHAINS."""
-    for known_kind in e.cases(kind, (FLOAT32, FLOAT16)):
-        weight_row_bytes = e.lanes * value_bytes(known_kind)
-        with e.loop(0, rows, e.isa.tile_rows) as row:
-            for known_rows in each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
-                totals = _zeroed_sums(e, CHAINS, known_rows)
-                with e.loop(0, depth, CHAINS) as k:
-                    weight_row = weights + k * weight_row_bytes
-                    for offset in range(0, CHAINS * weight_row_bytes, CACHE_LINE_BYTES):
-                        e.prefetch(weight_row + (PREFETCH_BYTES + offset))
-                    values = [e.load_floats(weight_row + c * weight_row_bytes, known_kind) for c in range(CHAINS)]
-                    for (chain, r), total in totals.items():
-                        factor = e.load(x + (row + r) * x_row_bytes + (k + chain) * FLOAT_BYTES, F32)
-                        total.value = e.multiply_add(values[chain], factor, total.value)
-                for r in range(known_rows):
-                    e.store(out + (row + r) * out_row_bytes, totals[0, r].value + totals[1, r].value)
-
-
-def delta_step(
-    e: Emitter, matrix: Address, query: Address, key: Address, value: Address, key_size: Int, value_size: Int,
-    decay: Float, strength: Float, out: Address,
-) -> None:  # fmt: skip
-    """One position of the delta rule. `matrix` is [panel of values][key dimension][DELTA_VECTORS vectors].
-
-    The matrix fades by `decay`. What it gives for the key moves towards the value. `out` is its answer to the query.
-    """
-    vectors = range(DELTA_VECTORS)
-    row_bytes = DELTA_VECTORS * e.vector_bytes
-    with e.loop(0, value_size * FLOAT_BYTES, row_bytes) as offset:
-        panel = matrix + offset * key_size
-        recalled = [Variable(e.constant(0.0, e.floats)) for _ in vectors]
-        with e.loop(0, key_size) as k:
-            for line in range(0, row_bytes, CACHE_LINE_BYTES):
-                e.prefetch(panel + k * row_bytes + (PREFETCH_BYTES + line))
-            key_part = e.load(key + k * FLOAT_BYTES, F32)
-            for v in vectors:
-                stored = e.load(panel + k * row_bytes + v * e.vector_bytes)
-                recalled[v].value = e.multiply_add(stored, key_part, recalled[v].value)
-        wanted = [e.load(value + offset + v * e.vector_bytes) for v in vectors]
-        corrections = [(wanted[v] - recalled[v].value * decay) * strength for v in vectors]
-        answers = [Variable(e.constant(0.0, e.floats)) for _ in vectors]
-        with e.loop(0, key_size) as k:
-            key_part = e.load(key + k * FLOAT_BYTES, F32)
-            query_part = e.load(query + k * FLOAT_BYTES, F32)
-            for v in vectors:
-                place = panel + k * row_bytes + v * e.vector_bytes
-                updated = e.multiply_add(corrections[v], key_part, e.load(place) * decay)
-                e.store(place, updated)
-                answers[v].value = e.multiply_add(updated, query_part, answers[v].value)
-        for v in vectors:
-            e.store(out + offset + v * e.vector_bytes, answers[v].value)
-
-
-TILES = (panel_width, vector_width, quantized_panel, dense_panel, dense_vector, delta_step)
+TILES = (panel_width, vector_width, quantized_panel)

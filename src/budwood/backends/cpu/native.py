@@ -15,7 +15,16 @@ from numba.core import cgutils, types
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from budwood.backends.cpu import attention_tiles, constants, matmul_tiles, records, row_tiles, search_tiles, wait_tiles
+from budwood.backends.cpu import (
+    attention_tiles,
+    constants,
+    dense_tiles,
+    matmul_tiles,
+    records,
+    row_tiles,
+    search_tiles,
+    wait_tiles,
+)
 from budwood.backends.cpu.constants import INT64_BYTES
 from budwood.backends.cpu.emitter import F32, I8, I16, I32, I64, NATIVE_TYPES, Tile, tile_signature
 from budwood.backends.cpu.isa import HOST_FAMILY
@@ -31,6 +40,7 @@ Intrinsic = Callable[..., Any]  # callable only in a kernel, where Numba checks 
 
 TILES: tuple[Tile, ...] = (
     *matmul_tiles.TILES,
+    *dense_tiles.TILES,
     *row_tiles.TILES,
     *attention_tiles.TILES,
     *search_tiles.TILES,
