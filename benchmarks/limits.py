@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import binding
 
-from budwood.backends.cpu.constants import CACHE_LINE_BYTES, DOT_BYTES, symbol_of
+from budwood.backends.cpu.constants import CACHE_LINE_BYTES, symbol_of
 from budwood.backends.cpu.dense_tiles import PREFETCH_BYTES
 from budwood.backends.cpu.emitter import Address, Emitter, Int, Value, Variable, emit_tiles
 from budwood.backends.cpu.isa import choose_isa
 from budwood.backends.cpu.library import target_machine
+from budwood.backends.cpu.matmul_tiles import DOT_BYTES
 from budwood.machine import usable_cores
 
 CHAINS = 12  # independent sums, enough to fill the pipelines

@@ -10,7 +10,6 @@ from budwood.errors import LoadError
 
 GROUP = 64  # quantised rows are padded to a multiple of this, and every format's own group divides it
 LARGEST_COARSE_LEVEL = 98  # NF4's levels times this are unusually near to whole numbers
-LARGEST_NARROW_LEVEL = 53  # so are they times this, which leaves most of a byte for an input to be added
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,6 @@ class Format:
     levels: tuple[float, ...] = ()  # what each code stands for. Without them, a code stands for itself over `units`.
     units: int = 1  # a level times this is nearly a whole number, and fits in int8
     coarse_units: int = 1  # the same for 4-bit levels where a kernel needs them within LARGEST_COARSE_LEVEL
-    narrow_units: int = 0  # and within LARGEST_NARROW_LEVEL; 0 where the format's accuracy would suffer
     scale_type: str = "float16"
     has_zeros: bool = False  # each group has a code that stands for 0, which is taken from the others
 
@@ -105,16 +103,8 @@ FLOAT32 = Format("float32", bits=32)
 FLOAT16 = Format("float16", bits=16)
 BFLOAT16 = Format("bfloat16", bits=16)
 INT8 = Format("int8", bits=8, group=GROUP, units=127)
-NF4 = Format(
-    "nf4",
-    bits=4,
-    group=GROUP,
-    levels=_NF4_LEVELS,
-    units=127,
-    coarse_units=LARGEST_COARSE_LEVEL,
-    narrow_units=LARGEST_NARROW_LEVEL,
-)
-INT4 = replace(NF4, name="int4", levels=_INT4_LEVELS, units=LARGEST_COARSE_LEVEL, narrow_units=0)
+NF4 = Format("nf4", bits=4, group=GROUP, levels=_NF4_LEVELS, units=127, coarse_units=LARGEST_COARSE_LEVEL)
+INT4 = replace(NF4, name="int4", levels=_INT4_LEVELS, units=LARGEST_COARSE_LEVEL)
 FP4 = Format("fp4", bits=4, group=GROUP, levels=_FP4_LEVELS, units=120, coarse_units=96)  # exact for twelfths
 MXFP4 = Format("mxfp4", bits=4, group=32, levels=_MXFP4_LEVELS, units=2, coarse_units=2, scale_type="float8_e8m0fnu")
 # As AWQ, GPTQ and compressed-tensors store them. A larger group repeats its scale.

@@ -16,7 +16,6 @@ CURSOR_BYTES = 2 * CACHE_LINE_BYTES  # an int64 that threads write, with a gap: 
 FLOAT32, FLOAT16, BFLOAT16, INT8, NIBBLES, SPLIT_NIBBLES, DECODED_NIBBLES = range(7)
 # These codes stand for themselves less a zero. The second kind has a scale and a zero for each half of a group.
 ZERO_KINDS = NIBBLES_WITH_ZEROS, SPLIT_NIBBLES_WITH_ZEROS = 7, 8
-NARROW_NIBBLES = 9  # NIBBLES of a format that the instruction set `narrows`
 FLOAT_KINDS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
 ACTIVATIONS = (None, "silu", "gelu_tanh", "gelu", "relu", "sigmoid")  # a kernel is given the index
 SILU = ACTIVATIONS.index("silu")
@@ -24,7 +23,6 @@ SILU = ACTIVATIONS.index("silu")
 # Activations are packed to int8 as [block of PACKED_ROWS rows][group of inputs]. Each holds its rows' codes, then a
 # note for each row: an int32 that cancels `Isa.weight_offset` in the sum, and the float32 scale. Then come four bytes
 # for each run of each row, which cancel `Isa.nibble_offset` there: an int32, or two int16 where sums are shorts.
-# Last comes an int32 for each row, where the instruction set `multiplies_sums`: see `matmul_tiles._multiply_sums`.
 PACKED_ROWS = 8  # a multiple of every `Isa.tile_rows`
 NOTE_BYTES = 8
 NOTE_SCALE_OFFSET = 4
@@ -33,11 +31,7 @@ RUNS = GROUP // RUN_INPUTS
 RUN_NOTE_BYTES = 4
 PACKED_CODE_BYTES = PACKED_ROWS * GROUP
 RUN_NOTES_OFFSET = PACKED_CODE_BYTES + PACKED_ROWS * NOTE_BYTES
-SUM_NOTES_OFFSET = RUN_NOTES_OFFSET + PACKED_ROWS * RUNS * RUN_NOTE_BYTES
-SUM_NOTE_BYTES = 4
-PACKED_GROUP_BYTES = SUM_NOTES_OFFSET + CACHE_LINE_BYTES  # half of that line is a gap
-DOT_BYTES = 4  # consecutive inputs whose products `Emitter.dot` adds into one lane
-DECODED_GROUP_BYTES = GROUP + HALF_BYTES + SUM_NOTE_BYTES  # the most for one output of DECODED_NIBBLES
+PACKED_GROUP_BYTES = RUN_NOTES_OFFSET + PACKED_ROWS * RUNS * RUN_NOTE_BYTES
 
 SHRINK_ROWS = 8  # that share one pass over an adapter's `down`
 # That product is summed in slices of the inputs, which threads can share. They depend on the width alone.

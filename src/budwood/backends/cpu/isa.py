@@ -4,12 +4,12 @@ import ctypes
 import os
 import platform
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from llvmlite import binding
 
-from budwood.checkpoints.quantize import LARGEST_COARSE_LEVEL, Format
+from budwood.checkpoints.quantize import LARGEST_COARSE_LEVEL
 from budwood.errors import LoadError
 
 _MACHINE = platform.machine().lower()
@@ -49,7 +49,6 @@ class Isa:
     lookup_intrinsic: str = ""  # byte look-up in a table of 16
     prefetch_bytes: int = 4096  # how far ahead a lone row fetches quantised weights
     converts_halves: bool = True  # has instructions between float16 and float32
-    multiplies_sums: bool = False  # with narrow levels, it trades a quarter of its dot products for additions
 
     @property
     def panel_width(self) -> int:
@@ -74,33 +73,26 @@ class Isa:
         """Like `weight_offset`, for the levels of 4-bit codes."""
         return LARGEST_COARSE_LEVEL if self.sums_nibbles_in_shorts else self.weight_offset
 
-    def narrows(self, stored: Format) -> bool:
-        """Whether its levels, and half of the inputs, are kept so small that a level plus an input fits in a byte."""
-        return self.multiplies_sums and stored.narrow_units > 0
-
     def runs_here(self) -> bool:
         return self.family == HOST_FAMILY and _host_features().issuperset(self.features)
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-_AVX512_VNNI = Isa(
-    name="avx512-vnni",
-    family="x86_64",
-    features=_AVX512,
-    lanes=16,
-    panel_vectors=2,
-    tile_rows=8,
-    dot="unsigned",
-    dot_intrinsic="x86.avx512.vpdpbusd.512",
-    pair_intrinsic="x86.avx512.pmaddw.d.512",
-    lookup_intrinsic="x86.avx512.pshuf.b.512",
-)
 
 ISAS = (  # fastest first
-    # Only AMD has SSE4a. Its cores add on other units than they multiply on, while Intel's share two for both.
-    replace(_AVX512_VNNI, name="avx512-zen", features=(*_AVX512, "sse4a"), multiplies_sums=True),
-    _AVX512_VNNI,
+    Isa(
+        name="avx512-vnni",
+        family="x86_64",
+        features=_AVX512,
+        lanes=16,
+        panel_vectors=2,
+        tile_rows=8,
+        dot="unsigned",
+        dot_intrinsic="x86.avx512.vpdpbusd.512",
+        pair_intrinsic="x86.avx512.pmaddw.d.512",
+        lookup_intrinsic="x86.avx512.pshuf.b.512",
+    ),
     Isa(
         name="avx-vnni",
         family="x86_64",

@@ -39,8 +39,6 @@ def aligned(array: np.ndarray) -> np.ndarray:
 
 def level_units(stored: Format, isa: Isa) -> int:
     """The integer that stands for the level 1."""
-    if isa.narrows(stored):
-        return stored.narrow_units
     return stored.coarse_units if stored.levels and isa.sums_nibbles_in_shorts else stored.units
 
 

@@ -14,7 +14,7 @@ from budwood import cache as disk
 from budwood.backends import interface
 from budwood.backends.cpu.constants import symbol_of
 from budwood.backends.cpu.isa import HOST_FAMILY, Isa
-from budwood.checkpoints.quantize import GROUP, INT4, LARGEST_COARSE_LEVEL, LARGEST_NARROW_LEVEL
+from budwood.checkpoints.quantize import GROUP, INT4, LARGEST_COARSE_LEVEL
 
 log = logging.getLogger("budwood")
 
@@ -49,8 +49,7 @@ def compile_apart(isa: Isa) -> bytes:
 @cache
 def _library(isa: Isa) -> binding.ExecutionEngine:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    # Those from other folders
-    constants = (GROUP, INT4.levels, LARGEST_COARSE_LEVEL, LARGEST_NARROW_LEVEL, interface.PAGE_TOKENS)
+    constants = (GROUP, INT4.levels, LARGEST_COARSE_LEVEL, interface.PAGE_TOKENS)  # those from other folders
     key = disk.digest(isa, llvmlite.__version__, version("numba"), triple_of(isa), constants, sources)
     code = disk.blob("kernels", key, lambda: compile_apart(isa))
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(isa))

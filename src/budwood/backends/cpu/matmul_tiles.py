@@ -16,11 +16,9 @@ from llvmlite import ir
 from budwood.backends.cpu.constants import (
     CACHE_LINE_BYTES,
     DECODED_NIBBLES,
-    DOT_BYTES,
     FLOAT16,
     HALF_BYTES,
     INT8,
-    NARROW_NIBBLES,
     NIBBLES,
     NOTE_BYTES,
     NOTE_SCALE_OFFSET,
@@ -33,13 +31,12 @@ from budwood.backends.cpu.constants import (
     RUNS,
     SPLIT_NIBBLES,
     SPLIT_NIBBLES_WITH_ZEROS,
-    SUM_NOTE_BYTES,
-    SUM_NOTES_OFFSET,
     ZERO_KINDS,
 )
 from budwood.backends.cpu.emitter import F32, FRACTION_BITS, I8, I32, Address, Emitter, Float, Int, Value, Variable
 from budwood.checkpoints.quantize import GROUP
 
+DOT_BYTES = 4  # consecutive inputs whose products `Emitter.dot` adds into one lane
 DECODING_PASSES = 3  # from this many on, it pays to decode a panel once for all
 NIBBLE_BITS = 4
 LEVEL_COUNT = 2**NIBBLE_BITS
@@ -72,10 +69,6 @@ def _sums_in_shorts(e: Emitter, kind: int) -> bool:
     return kind != INT8 and e.isa.sums_nibbles_in_shorts
 
 
-def _multiplies_sums(e: Emitter, kind: int) -> bool:
-    return kind == DECODED_NIBBLES and e.isa.multiplies_sums
-
-
 def _stored_kind(kind: int) -> int:
     return NIBBLES if kind == DECODED_NIBBLES else kind
 
@@ -88,8 +81,6 @@ def _code_bytes(e: Emitter, kind: int) -> int:
 def _group_bytes(e: Emitter, kind: int) -> int:
     """The same with its scales and zeros."""
     output_bytes = _pieces(kind) * (HALF_BYTES + 1) if kind in ZERO_KINDS else HALF_BYTES
-    if _multiplies_sums(e, kind):
-        output_bytes += SUM_NOTE_BYTES
     return _code_bytes(e, kind) + e.isa.panel_width * output_bytes
 
 
@@ -102,17 +93,14 @@ def quantized_panel(
     e: Emitter, kind: Int, weights: Address, levels: Address, unit: Float, packed: Address, groups: Int,
     first_row: Int, end_row: Int, out: Address, out_row_bytes: Int, room: Address,
 ) -> None:  # fmt: skip
-    """out[row] = panel @ packed[row] * unit. `room` can hold the panel as DECODED_NIBBLES."""
+    """out[row] = panel @ packed[row] * unit. `room` can hold the panel as INT8."""
     tile_rows = e.isa.tile_rows
     start = first_row - first_row % tile_rows  # so that no pass crosses from one packed block to the next
     passes = (end_row - start + (tile_rows - 1)) // tile_rows
     kinds = [INT8, NIBBLES, SPLIT_NIBBLES, *ZERO_KINDS]
-    if e.isa.sums_nibbles_in_shorts or e.isa.multiplies_sums:  # there, no unit is idle to decode in each pass
+    if e.isa.sums_nibbles_in_shorts:  # there, decoding is a fifth of a pass
         kinds.append(DECODED_NIBBLES)
-        decodable_kind = NARROW_NIBBLES if e.isa.multiplies_sums else NIBBLES
-        is_decodable = (kind > decodable_kind - 1) & (kind < decodable_kind + 1)
-        kind = e.constant(NIBBLES).where(is_decodable, otherwise=kind)
-        decodes = is_decodable & (passes > DECODING_PASSES - 1)
+        decodes = (kind > NIBBLES - 1) & (kind < NIBBLES + 1) & (passes > DECODING_PASSES - 1)
         with e.when(decodes):
             _decode_panel(e, weights, levels, groups, out=room)
         kind = e.constant(DECODED_NIBBLES).where(decodes, otherwise=kind)
@@ -162,31 +150,15 @@ def _decode_panel(e: Emitter, weights: Address, levels: Address, groups: Int, ou
     """From NIBBLES to DECODED_NIBBLES, which lie like INT8."""
     level_table = _level_table(e, levels)
     word_row_bytes = DOT_BYTES * e.isa.panel_width
-    run_bytes = _run_words(NIBBLES) * word_row_bytes
     with e.loop(0, groups) as group:
         source = weights + group * _group_bytes(e, NIBBLES)
         target = out + group * _group_bytes(e, DECODED_NIBBLES)
-        sum_notes = {start: Variable(e.constant(0, e.ints)) for start in range(0, word_row_bytes, e.vector_bytes)}
-        with e.loop(0, _code_bytes(e, NIBBLES), run_bytes) as run_offset:
-            for word_offset, start in product(range(0, run_bytes, word_row_bytes), sum_notes):
-                offset = run_offset + word_offset
-                stored = e.load(source + offset + start, e.ints)
-                first, second = (_look_up(e, level_table, stored, nibble) for nibble in range(2))
-                if e.isa.multiplies_sums and word_offset == 0:
-                    first -= e.isa.nibble_offset
-                    sum_notes[start].value = e.dot(sum_notes[start].value, second, first)
-                e.store(target + offset * 2 + start, first)
-                e.store(target + offset * 2 + (word_row_bytes + start), second)
+        with e.loop(0, _code_bytes(e, NIBBLES), word_row_bytes) as offset:
+            for start, nibble in product(range(0, word_row_bytes, e.vector_bytes), range(2)):
+                decoded = _look_up(e, level_table, e.load(source + offset + start, e.ints), nibble)
+                e.store(target + offset * 2 + (nibble * word_row_bytes + start), decoded)
         scales = e.load(source + _code_bytes(e, NIBBLES), ir.VectorType(I8, e.isa.panel_width * HALF_BYTES))
         e.store(target + _code_bytes(e, DECODED_NIBBLES), scales)
-        if e.isa.multiplies_sums:
-            for start, sum_note in sum_notes.items():
-                e.store(_output_notes(e, target) + start, sum_note.value)
-
-
-def _output_notes(e: Emitter, decoded_group: Address) -> Address:
-    """An int32 for each output follows the scales, where the instruction set `multiplies_sums`."""
-    return decoded_group + _code_bytes(e, DECODED_NIBBLES) + e.isa.panel_width * HALF_BYTES
 
 
 class _Group(NamedTuple):
@@ -196,10 +168,9 @@ class _Group(NamedTuple):
     rows: int
     codes: Address
     level_table: Value
-    inputs: Address  # of the pass's first row, like each kind of notes
+    inputs: Address  # of the pass's first row, like both kinds of notes
     notes: Address
     run_notes: Address
-    sum_notes: Address
     prefetched: Address
     shifts: Sequence[Value] = ()  # with zeros: what each vector adds to its codes, in place of a look-up
 
@@ -222,17 +193,13 @@ def _quantized_pass(
             inputs=packed + row_in_block * GROUP,
             notes=packed + row_in_block * NOTE_BYTES + PACKED_CODE_BYTES,
             run_notes=packed + row_in_block * (RUNS * RUN_NOTE_BYTES) + RUN_NOTES_OFFSET,
-            sum_notes=packed + row_in_block * SUM_NOTE_BYTES + SUM_NOTES_OFFSET,
             prefetched=prefetch_from + index * prefetch_group_bytes,
         )
         for piece in range(pieces):
             runs = range(piece * RUNS // pieces, (piece + 1) * RUNS // pieces)
             if kind in ZERO_KINDS:
                 group = group._replace(shifts=_load_shifts(e, kind, group.codes + _code_bytes(e, kind), piece))
-            if _multiplies_sums(e, kind):
-                sums = _multiply_sums(e, group)
-            else:
-                sums = _sum_in_shorts(e, group, runs) if _sums_in_shorts(e, kind) else _sum_in_ints(e, group, runs)
+            sums = _sum_in_shorts(e, group, runs) if _sums_in_shorts(e, kind) else _sum_in_ints(e, group, runs)
             scales = _load_scales(e, kind, group.codes + _code_bytes(e, kind), piece)
             for (r, v), total in totals.items():
                 scale = scales[v] * e.load(group.notes + (r * NOTE_BYTES + NOTE_SCALE_OFFSET), F32)
@@ -248,11 +215,6 @@ def _quantized_pass(
 def _run_words(kind: int) -> int:
     """For each output."""
     return RUN_INPUTS // DOT_BYTES // _fours_in_word(kind)
-
-
-def _four_inputs(e: Emitter, address: Address) -> Value:
-    """In every lane."""
-    return e.load(address, I32).spread(e.lanes).view(e.bytes)
 
 
 def _add_word(e: Emitter, group: _Group, sums: Sums, word: Int | int) -> None:
@@ -275,7 +237,7 @@ def _add_word(e: Emitter, group: _Group, sums: Sums, word: Int | int) -> None:
                 one.view(e.bytes) if is_decoded else _look_up(e, group.level_table, one, nibble) for one in stored
             ]
         for r in range(group.rows):
-            four_inputs = _four_inputs(e, inputs + (r * GROUP + DOT_BYTES * nibble))
+            four_inputs = e.load(inputs + (r * GROUP + DOT_BYTES * nibble), I32).spread(e.lanes).view(e.bytes)
             for v, value in enumerate(values):
                 sums[r, v].value = dot(sums[r, v].value, value, four_inputs)
 
@@ -308,33 +270,6 @@ def _sum_in_shorts(e: Emitter, group: _Group, runs: range) -> Sums:
             _add_word(e, group, shorts, run * run_words + word)
         for cell, total in sums.items():
             total.value = e.pinned(total.value + e.add_shorts(shorts[cell].value))
-    return sums
-
-
-def _multiply_sums(e: Emitter, group: _Group) -> Sums:
-    """The same integers from fewer dot products: each run's first word takes one, by Winograd's inner product.
-
-    For its weights a, b and their inputs x, y:  a x + b y = (offset + b + x) (a + y) - (offset + x) y - (offset + b) a.
-    The second term is in the row's note and the third is the output's. Decoded, a has no offset and b has it.
-    The run's second word is multiplied as usual, since the adders are then as busy as the multipliers.
-    """
-    word_row_bytes = DOT_BYTES * e.isa.panel_width
-    starts = range(0, word_row_bytes, e.vector_bytes)
-    row_notes = [e.load(group.sum_notes + r * SUM_NOTE_BYTES, I32).spread(e.lanes) for r in range(group.rows)]
-    output_notes = [e.load(_output_notes(e, group.codes) + start, e.ints) for start in starts]
-    cells = product(range(group.rows), range(e.isa.panel_vectors))
-    sums = {(r, v): Variable(row_notes[r] - output_notes[v]) for r, v in cells}
-    with e.loop(0, RUNS, unrolled=False) as run:
-        first_input = run * RUN_INPUTS
-        codes = group.codes + first_input * e.isa.panel_width
-        a = [e.load(codes + start, e.bytes) for start in starts]
-        b = [e.load(codes + (word_row_bytes + start), e.bytes) for start in starts]
-        for r in range(group.rows):
-            x = _four_inputs(e, group.inputs + first_input + r * GROUP)
-            y = _four_inputs(e, group.inputs + first_input + (r * GROUP + DOT_BYTES))
-            for v in range(e.isa.panel_vectors):
-                sums[r, v].value = e.dot(sums[r, v].value, b[v] + x, a[v] + y)
-        _add_word(e, group, sums, run * _run_words(group.kind) + 1)
     return sums
 
 

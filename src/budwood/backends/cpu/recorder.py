@@ -20,6 +20,7 @@ from budwood.backends.operations import (
     Operations,
     Vector,
 )
+from budwood.checkpoints.quantize import GROUP
 
 
 class Recorder(Operations):
@@ -115,9 +116,7 @@ class Recorder(Operations):
             x.packer = Record(records.PackArguments, x=x.values, row_bytes=x.row_bytes, groups=x.groups)
             self._plan.add_row_step("pack", x.packer, x.rows)
         x.packer.set(out_packed=x.packed)
-        isa = self._plan.isa
-        has_nibbles = any(constants.kind_of(stored) == constants.NIBBLES for stored in formats)
-        if (has_nibbles and isa.sums_nibbles_in_shorts) or any(map(isa.narrows, formats)):
+        if any(constants.kind_of(stored) == constants.NIBBLES for stored in formats):
             x.packer.set(packs_for_nibbles=True)
         return True
 
@@ -158,7 +157,7 @@ class Recorder(Operations):
             out = plan.buffer(kernel, x.rows, *linear.outputs)
             strips = -(-(int(columns[-2]) + linear.outputs[-1]) // plan.isa.panel_width)
         activation_bytes = plan.max_rows * constants.ACTIVATION_ROW_BYTES
-        plan.need_scratch(activation_bytes + x.groups * plan.isa.panel_width * constants.DECODED_GROUP_BYTES)
+        plan.need_scratch(activation_bytes + x.groups * plan.isa.panel_width * (GROUP + constants.HALF_BYTES))
         shrink_slices = max(1, min(constants.MOST_SHRINK_SLICES, x.groups // constants.SHRINK_SLICE_GROUPS))
         cut = x.rows.cut_for(strips)
         arguments = Record(

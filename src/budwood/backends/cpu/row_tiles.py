@@ -12,7 +12,6 @@ from llvmlite import ir
 from budwood.backends.cpu.constants import (
     ACTIVATIONS,
     CACHE_LINE_BYTES,
-    DOT_BYTES,
     FLOAT16,
     FLOAT32,
     FLOAT_BYTES,
@@ -27,8 +26,6 @@ from budwood.backends.cpu.constants import (
     RUN_NOTE_BYTES,
     RUN_NOTES_OFFSET,
     RUNS,
-    SUM_NOTE_BYTES,
-    SUM_NOTES_OFFSET,
     value_bytes,
 )
 from budwood.backends.cpu.emitter import (
@@ -46,7 +43,7 @@ from budwood.backends.cpu.emitter import (
     Variable,
 )
 from budwood.backends.cpu.records import Summary, offset_of
-from budwood.checkpoints.quantize import GROUP, LARGEST_COARSE_LEVEL, LARGEST_NARROW_LEVEL
+from budwood.checkpoints.quantize import GROUP, LARGEST_COARSE_LEVEL
 
 ROUNDER = 1.5 * 2**FRACTION_BITS  # adding it to a float leaves the nearest integer in the low bits
 EXP_LIMIT = 60.0  # arguments are held within this, which keeps slow subnormals away
@@ -55,7 +52,6 @@ GELU_CUBIC = 0.044715  # from the definition of GELU's tanh form
 ERFC_SCALE = 0.3275911  # with ERFC_TERMS: Abramowitz and Stegun, 7.1.26
 ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 LARGEST_CODE = 127.0
-LARGEST_NARROW_CODE = LARGEST_CODE - LARGEST_NARROW_LEVEL  # for an input that is added to a level
 # For sums in shorts: the most that the sizes of codes may add up to, less what rounding may add to them
 LARGEST_SHORT = 2**15 - 1
 LARGEST_RUN_SUM = LARGEST_SHORT // LARGEST_COARSE_LEVEL - RUN_INPUTS // 4 - 1  # the half of a run that meets in a short
@@ -202,10 +198,6 @@ def pack_groups(
         if e.isa.sums_nibbles_in_shorts:
             bound = _bound_for_shorts([size.view(e.floats) for size in sizes])
             largest = bound.at_least(largest).where(for_nibbles > 0, otherwise=largest)
-        if e.isa.multiplies_sums:
-            added = reduce(Value.at_least, sizes).shuffle(range(2 * DOT_BYTES)).reduce(Value.at_least).view(F32)
-            bound = added * (LARGEST_CODE / LARGEST_NARROW_CODE)
-            largest = bound.at_least(largest).where(for_nibbles > 0, otherwise=largest)
         factor = largest.like(LARGEST_CODE) / largest.at_least(LEAST_DIVISOR)
         codes = [nearest_integers(e, value, factor) for value in values]
         block = packed + (row // PACKED_ROWS * groups + group) * PACKED_GROUP_BYTES
@@ -222,19 +214,6 @@ def pack_groups(
             else:
                 correction = run_codes.reduce(Value.__add__) * -e.isa.nibble_offset
             e.store(run_notes + run * RUN_NOTE_BYTES, correction)
-        if e.isa.multiplies_sums:
-            e.store(block + row % PACKED_ROWS * SUM_NOTE_BYTES + SUM_NOTES_OFFSET, _sum_note(e, codes))
-
-
-def _sum_note(e: Emitter, codes: Sequence[Value]) -> Value:
-    """The row's note for `matmul_tiles._multiply_sums`. Each vector is a run: four x, four y, and eight others."""
-    assert e.lanes == RUN_INPUTS
-    x_lanes = range(DOT_BYTES)
-    y_lanes = range(DOT_BYTES, 2 * DOT_BYTES)
-    products = reduce(Value.__add__, (run.shuffle(x_lanes) * run.shuffle(y_lanes) for run in codes))
-    totals = reduce(Value.__add__, codes)
-    all_but_x = totals.reduce(Value.__add__) - totals.shuffle(x_lanes).reduce(Value.__add__)
-    return all_but_x * -e.isa.nibble_offset - products.reduce(Value.__add__)
 
 
 def _sum_each_run(vectors: Sequence[Value]) -> list[Value]:
@@ -265,7 +244,6 @@ def copy_packed(e: Emitter, source: Address, source_row: Int, target: Address, t
             (0, GROUP),
             (PACKED_CODE_BYTES, NOTE_BYTES),
             (RUN_NOTES_OFFSET, RUNS * RUN_NOTE_BYTES),
-            (SUM_NOTES_OFFSET, SUM_NOTE_BYTES),
         ):
             piece = e.load(source_block + source_row % PACKED_ROWS * row_bytes + start, ir.VectorType(I8, row_bytes))
             e.store(target_block + target_row % PACKED_ROWS * row_bytes + start, piece)

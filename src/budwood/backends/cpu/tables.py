@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from budwood.backends.cpu.constants import CACHE_LINE_BYTES, NARROW_NIBBLES, kind_of
+from budwood.backends.cpu.constants import CACHE_LINE_BYTES, kind_of
 from budwood.backends.cpu.isa import Isa
 from budwood.backends.cpu.layout import copy_into, dense_panels, level_table, level_units, pad, round_up
 from budwood.backends.cpu.records import Address, Slot, dtype_of
@@ -84,7 +84,7 @@ class Table:
         record = self._slots[slot]
         panel_count = matrix.experts * round_up(matrix.outputs) // self._isa.panel_width
         record["matrix"] = self._keep(matrix.packed)
-        record["kind"] = NARROW_NIBBLES if self._isa.narrows(matrix.format) else kind_of(matrix.format)
+        record["kind"] = kind_of(matrix.format)
         record["panel_bytes"] = matrix.packed.nbytes // panel_count
         record["levels"] = level_table(matrix.format, self._isa).ctypes.data
         record["unit"] = 1 / level_units(matrix.format, self._isa)
