@@ -149,6 +149,7 @@ class Visitor:
     def choose(self, name, menu="Model"):
         self.page.get_by_label(menu, exact=True).click()
         self.page.get_by_role("option", name=name, exact=True).click()
+        expect(self.page.get_by_role("option")).to_have_count(0)  # a list fades out, and both sides have the same names
         if name != "Nothing":
             expect((self.left if menu == "Model" else self.right).locator("h2")).to_have_text(name)
 
