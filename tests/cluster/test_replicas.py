@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import openai
@@ -110,13 +111,30 @@ def test_a_hang_up_cancels_on_the_replica(cluster, stream):
     wait_until(lambda: not sum(by_replica(cluster, "kv_pages_in_use")))
 
 
-def test_overload(cluster):
+def overload_and_hang_up(cluster):
+    """Gives the reply to the last of more requests than the queue holds."""
     waiting = [cluster.send("/v1/completions", LONG | {"n": 1, "logprobs": 5}, **KEY) for _ in range(60)]
     reply = waiting[-1].getresponse()
     for connection in waiting:
         connection.close()
-    assert (reply.status, reply.getheader("Retry-After")) == (429, "1")
     wait_until(lambda: complete(cluster, "base").status == 200 and not sum(by_replica(cluster, "running_sequences")))
+    return reply
+
+
+def test_overload(cluster):
+    reply = overload_and_hang_up(cluster)
+    assert (reply.status, reply.getheader("Retry-After")) == (429, "1")
+
+
+def test_hang_ups_leave_every_replica_in_use_and_no_traceback(cluster):
+    def both_have_served_since(before):
+        assert complete(cluster, "base").status == 200
+        return len(tokens_by_replica(cluster) - before) == 2  # this scrape must not keep a wrong count alive
+
+    for _ in range(3):
+        overload_and_hang_up(cluster)
+        wait_until(partial(both_have_served_since, tokens_by_replica(cluster)))
+    assert not [line for line in cluster.log if "Traceback" in line]
 
 
 def test_it_keeps_to_loopback_and_wants_its_token(cluster):

@@ -7,7 +7,7 @@ from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
 
 from budwood.cluster.front import make_front
-from budwood.cluster.plan import ReplicaPlan
+from budwood.cluster.plan import ROUTER_VARIABLES, ReplicaPlan
 from budwood.cluster.replica import Replica
 from budwood.deployment import over_environment, read_deployment
 from budwood.errors import BudwoodError
@@ -63,6 +63,9 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     plan = ReplicaPlan.of(deployment.model, deployment.load_options(), options)
     replicas = replicas_of(plan.settled(has_gpus=False), options.replicas or 1)
     front = serve.deployment(
-        Ingress, ray_actor_options={"num_cpus": 0}, max_ongoing_requests=REQUESTS_IN_INGRESS, logging_config=QUIET
+        Ingress,
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": ROUTER_VARIABLES}},
+        max_ongoing_requests=REQUESTS_IN_INGRESS,
+        logging_config=QUIET,
     )
     return front.bind(replicas, access, plan)

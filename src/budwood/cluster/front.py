@@ -37,6 +37,8 @@ Answer = TypeVar("Answer")
 class Front:
     def __init__(self, replicas: DeploymentHandle, max_queue: int) -> None:
         self._replicas = replicas
+        # A handle of its own, since every call renews its handle's counts of requests, even a wrong one.
+        self._scraper: DeploymentHandle = DeploymentHandle(replicas.deployment_name, replicas.app_name)
         self._places = asyncio.Semaphore(max_queue)  # Ray's own bound on its queue lets a burst through
         self._resident: list[str] = []  # adapters that every replica holds
 
@@ -49,7 +51,7 @@ class Front:
 
     async def metrics(self) -> Response:
         await self.health()
-        asked = self._replicas.broadcast("metrics")
+        asked = self._scraper.broadcast("metrics")
         replies = await asked.results_async(timeout_s=METRICS_SECONDS, return_exceptions=True)
         merged = _MergedMetrics(reply for reply in replies if not isinstance(reply, BaseException))
         return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
@@ -73,6 +75,7 @@ class Front:
                 await self.health()
         finally:
             waiting.cancel()
+            await asyncio.gather(waiting, return_exceptions=True)  # an exception that nobody takes is logged
 
     async def _replicas_for(self, adapter: str) -> DeploymentHandle:
         if not self._resident:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from budwood.cluster.plan import DEFAULT_THREADS, ReplicaPlan
+from budwood.cluster.plan import DEFAULT_THREADS, ROUTER_VARIABLES, ReplicaPlan
 from budwood.errors import BudwoodError, LoadError, first_line, needs_extra
 from budwood.loading.load import load
 from budwood.machine import usable_cores
@@ -81,6 +81,7 @@ def serve_replicas(listener: socket.socket, access: Access, plan: ReplicaPlan, c
     threads = plan.options.get("threads", default_threads)
     if threads < 1:
         raise BudwoodError("threads must be at least 1.")
+    os.environ.update(ROUTER_VARIABLES)
     with joined_ray(address) if address else local_ray(count * threads):
         import ray
         from ray import serve

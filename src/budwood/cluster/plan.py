@@ -7,6 +7,10 @@ from budwood.options import ServeOptions
 
 DEFAULT_THREADS = 4  # a replica's, on a cluster whose machines we do not know
 
+# For the front's process. Ray goes on counting a request whose client left before a replica took it, and so shuns
+# that replica until the count is too old to trust.
+ROUTER_VARIABLES = {"RAY_SERVE_QUEUE_LENGTH_CACHE_TIMEOUT_S": "1"}
+
 
 class ReplicaPlan(NamedTuple):
     model: str
