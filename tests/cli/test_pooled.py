@@ -124,11 +124,32 @@ def test_eval_of_embeddings_has_a_base(kinds, adapters):
     assert scores["pearson"] == pytest.approx(pearsonr(range(len(rows)), cosines.diagonal()).statistic, abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["search", "reward"])
-def test_scores_as_a_spreadsheet_saves_them(adapters, tmp_path, name):
+@pytest.mark.parametrize("second", ["sentence2", "Passage"])
+def test_a_classifier_never_labels_half_of_a_pair(tiny, kinds, adapters, tmp_path, second):
+    source = jsonl(tmp_path / "in.jsonl", [{"sentence1": "Hi", second: "Ho", "label": 0}])
+    with pytest.raises(budwood.BudwoodError, match=f"second text in '{second}'"):
+        budwood.evaluate(adapters["spam"], source, quantize="none")
+
+    def logits(model, *options):
+        command("batch", model, source, out := tmp_path / f"{model.name}.jsonl", *options)
+        return json.loads(out.read_text())["logits"]
+
+    assert logits(adapters["spam"], "--column=positive=") == kinds.classify("Hi", adapter="spam").logits
+    joined = tiny.copy(adapters["spam"], tmp_path / "joined")
+    write_recipe(joined, "[prompt]", f'template = "{{{{ sentence1 }}}} / {{{{ {second} }}}}"')
+    assert logits(joined) == kinds.classify("Hi / Ho", adapter="spam").logits
+
+
+def test_a_missing_input_lists_the_columns_of_embeddings(adapters):
+    with pytest.raises(budwood.BudwoodError, match=r"needs a column named .* sentence1 or anchor\."):
+        budwood.evaluate(adapters["search"], [{"first": "Hi", "positive": "Ho"}], quantize="none")
+
+
+@pytest.mark.parametrize(("name", "second"), [("search", "sentence2"), ("reward", "note")])
+def test_scores_as_a_spreadsheet_saves_them(adapters, tmp_path, name, second):
     def evaluated(*cells):
         rows = [f"{text[:9]};{text[-9:]};{cell}" for text, cell in zip(TEXTS, cells, strict=False)]
-        (path := tmp_path / "rows.csv").write_text("\n".join(["sentence1;sentence2;score", *rows]))
+        (path := tmp_path / "rows.csv").write_text("\n".join([f"sentence1;{second};score", *rows]))
         return budwood.evaluate(adapters[name], path, quantize="none").finetune.scores
 
     assert evaluated("0,9", "0,125", "-2,5", "1") == evaluated("0.9", "0.125", "-2.5", "1")

@@ -46,9 +46,20 @@ class PooledExampleMaker(ExampleMaker):
         if is_embedder:
             match = cells.take("positive") or cells.take("output")
             rival = cells.take("negative")
+        elif not fields:
+            self._refuse_second_text()
         variables = self._options().get("chat_template_kwargs") if is_chat(given) else None
         options = {"chat_template_kwargs": variables} if variables else {}
         return Example(self._row, given, options, targets=self._targets(), match=match, rival=rival)
+
+    def _refuse_second_text(self) -> None:
+        """Nothing says how a pair was joined in training, and half of one would get a wrong label."""
+        if self._cells.take("positive") is not None:
+            *_, column = self._cells.taken
+            raise RequestError(
+                f"{self._row.place} has a second text in {column!r:.60}, and a classifier reads one. Join them in a"
+                " recipe's template, or leave it out with --column positive=."
+            )
 
     def _targets(self) -> tuple[Any, ...]:
         targets = []

@@ -108,8 +108,7 @@ class Reader:
                 survey.filled.update(name for name, value in row.values.items() if not is_empty(value))
                 self._note_meanings(row, finetune, survey)
         if readable_columns:
-            inputs = [*other_columns, *(ROLES["sentence"] if finetune.readout else ())]
-            self._check_columns(list(readable_columns), list(finetune.recipe.fields), inputs)
+            self._check_columns(list(readable_columns), finetune, other_columns)
         return survey
 
     def _note_meanings(self, row: Row, finetune: Finetune, survey: Survey) -> None:
@@ -126,7 +125,9 @@ class Reader:
                     survey.meanings[column] = PROMPT_AND_REFERENCE
                 survey.meanings.setdefault(column, meaning)
 
-    def _check_columns(self, found: list[str], fields: list[str], other_columns: Iterable[str]) -> None:
+    def _check_columns(self, found: list[str], finetune: Finetune, other_columns: Iterable[str]) -> None:
+        fields = list(finetune.recipe.fields)
+        sentences = ROLES["sentence"] if finetune.readout else ()
         present = set(map(column_key, found))
         field_keys = list(map(column_key, fields))
         for role, column in self.columns.items():
@@ -137,8 +138,10 @@ class Reader:
             if column and column_key(column) not in present:
                 raise BudwoodError(f"{self.name} has no column {column!r}. It has: {_listed(found, ', ')}.")
         named = {role for role, column in self.columns.items() if column}
-        if not (present | named) & {*INPUT_NAMES, *field_keys, "chosen", *other_columns}:
-            wanted = " or ".join(dict.fromkeys([*fields, "messages", "prompt", "instruction", "input", "text"]))
+        if not (present | named) & {*INPUT_NAMES, *field_keys, "chosen", *sentences, *other_columns}:
+            wanted = " or ".join(
+                dict.fromkeys([*fields, "messages", "prompt", "instruction", "input", "text", *sentences])
+            )
             raise BudwoodError(
                 f"{self.name} needs a column named {wanted}. It has: {_listed(found, ', ')}."
                 " Name one with --column input=NAME."

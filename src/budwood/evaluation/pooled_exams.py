@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -158,10 +157,12 @@ class EmbedderExam(PooledExam):
     """Rows are pairs. With scores, their cosines should follow those. Otherwise each match is sought among all."""
 
     def __init__(self, reader: Reader, first: Finetune, *, scorer: Scorer | None, limit: int | None) -> None:
-        self._has_scores = any(_has_score(reader, row, first) for row in islice(reader.rows(), limit))
+        self._has_scores: bool | None = None  # found out for the first case, once the reader knows the table
         super().__init__(reader, first, scorer=scorer, limit=limit)
 
     def _case(self, row: Row, first: Finetune) -> Case:
+        if self._has_scores is None:
+            self._has_scores = any(_has_score(self._reader, other, first) for other in self._rows())
         example = self._reader.example(row, first)
         if example.match is None:
             raise RequestError(f"{row.place} has nothing to match. Name its column with --column positive=NAME.")
