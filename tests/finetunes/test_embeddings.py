@@ -72,6 +72,7 @@ def test_a_lora_with_dense_layers_shares_a_base_that_writes(plain_base, tmp_path
         expected /= np.linalg.norm(expected, axis=1, keepdims=True)
         assert_close(model.embed(TEXTS, adapter="search", dimensions=8), expected)
         assert model.embed([], adapter="search").shape == (0, 24)
+        assert model.embed([], adapter="search", dimensions=5).shape == (0, 5)
         assert model.generate("Once", max_new_tokens=2, ignore_eos=True).token_ids
         with pytest.raises(budwood.RequestError, match="this model gives 24"):
             model.embed("x", adapter="search", dimensions=25)

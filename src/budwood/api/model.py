@@ -151,7 +151,8 @@ class Model:
             return self.submit(maker.make(listed)).embedding()
         vectors = list(self.run_all([maker.make(given) for given in listed], Stream.embedding))
         assert isinstance(finetune.readout, Embedder)
-        return np.stack(vectors) if vectors else np.zeros((0, finetune.readout.dimensions), np.float32)
+        dimensions = min(maker.shape.dimensions or finetune.readout.dimensions, finetune.readout.dimensions)
+        return np.array(vectors, np.float32).reshape(-1, dimensions)
 
     def run_all(self, requests: Iterable[Request], read: Callable[[Stream], Outcome]) -> Iterator[Outcome]:
         """Many at once, and in order. `read` waits for a stream."""

@@ -39,7 +39,7 @@ class PooledRequestMaker:
         self._finetune = finetune
         self._tenant = divided(tenant, options)
         self._party = object()
-        self._shape = VectorShape()
+        self.shape = VectorShape()
 
         variables = options.get("chat_template_kwargs", {})
         if not isinstance(variables, Mapping):
@@ -57,7 +57,7 @@ class PooledRequestMaker:
             reading = reading._replace(prefix=prefix, texts_are_chats=embedder.texts_are_chats)
             limits.append(embedder.max_tokens)
             own_variables = embedder.chat_variables
-            self._shape = _read_shape(embedder, options)
+            self.shape = _read_shape(embedder, options)
         self._limit = min(filter(None, limits))
         framing = Framing(raw=is_raw, variables=variables, derived_variables=own_variables)
         self._prompter = WholePrompter(finetune.recipe, finetune.language, framing, reading)
@@ -80,7 +80,7 @@ class PooledRequestMaker:
             pooling=pooling,
         )
         plan = ReplyPlan(finetune.language.chat.markers, tools=None, prompt=prompt.text, thought=None)
-        return Request(finetune, prompt, task, plan, shape=self._shape)
+        return Request(finetune, prompt, task, plan, shape=self.shape)
 
     def _pooling(self, prompt: Prompt) -> tuple[list[int], Pooling]:
         """With the tokens that it needs."""

@@ -64,9 +64,7 @@ class ShownReadout:
     pooling: list[str]
     dimensions: int
     labels: list[str] | None
-    state_change: float | None = (
-        None  # only for an adapter: how far it moves the pooled state, as a share of its length
-    )
+    state_change: float | None = None  # an adapter's: how far it moves the pooled state, as a share of its length
 
 
 @dataclass

@@ -54,7 +54,7 @@ class StopState(Protocol):
 class Pooling(NamedTuple):
     """How the last hidden states of a prompt's positions become one vector."""
 
-    modes: tuple[str, ...]  # their results lie side by side.
+    modes: tuple[str, ...]  # their results lie side by side
     first_position: int = 0  # of those that count
 
 
