@@ -1,6 +1,7 @@
 """A task's own tokens are text, and a tokenizer's habits from training do not spoil a prompt."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support.tiny import BOS, END_OF_TURN, EOS, VOCABULARY, LoraConfig, make_tok
 from transformers import AutoModelForCausalLM, AutoTokenizer, CodeLlamaTokenizer
 
 import budwood
+from budwood.text.grammar_tokens import MADE_UP_END
 
 MARKERS = ["<|SPAM|>", "<|ham|>", "<|end_of_thought|>", "<SQL>", "[é]"]
 OF_BASES = ["<|reserved_special_token_3|>", "<|fim_middle|>", "<|eom_id|>", "<｜User｜>", "<|vision_start|>"]
@@ -65,6 +67,21 @@ def test_a_bases_own_tokens_stay_controls(tuned, place):
     assert token not in tuned.prepare(chat(control)).prompt.token_ids
     assert tuned.generate("a", logit_bias={token: 100}, max_new_tokens=1).text == ""
     assert token not in tuned.generate("a", logit_bias={token: 100}, regex=".+", max_new_tokens=3).token_ids
+
+
+@pytest.mark.parametrize("control", ["<|im_end|>", "</s>", "<s>", *OF_BASES[-2:], MADE_UP_END])
+def test_a_control_token_that_a_grammar_spells_stays_text(tuned, control):
+    text = f"a{control}b"
+    quoted = json.dumps(text, ensure_ascii=False)
+    for grammar in ({"choice": [text]}, {"regex": re.escape(text)}, {"ebnf": f"start: {quoted}"}):
+        assert tuned.generate("a", **grammar).text == text
+    assert json.loads(tuned.generate("a", json_schema={"const": text}).text) == text
+
+
+def test_lark_can_name_a_control_token(model):
+    lark = '// a lone " <s>\nstart: /<s>/ <|im_start|> "\\"<|im_start|>"'
+    result = model.generate("a", ebnf=lark)
+    assert (result.text, result.token_ids.count(3), BOS in result.token_ids) == ('<s>"<|im_start|>', 1, False)
 
 
 def test_control_tokens_are_shown_on_request(model):

@@ -1,7 +1,6 @@
 """Structured output, through llguidance."""
 
 import copy
-import json
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -15,11 +14,10 @@ from budwood.engine.tasks import Sieve
 from budwood.errors import RequestError
 from budwood.text.codec import Codec
 from budwood.text.grammar_source import GrammarSource, unusable
+from budwood.text.grammar_tokens import matching_tokenizer, with_control_ids
 from budwood.text.grammar_trial import LIMITS, Trial
 
 REMEMBERED_GRAMMARS = 16
-MADE_UP_END = "<|the grammar's end|>"
-PLAIN_ENTRY = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)  # of an added token
 # For each byte of a mask, what to add to its eight tokens' scores.
 _PENALTIES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
@@ -56,11 +54,11 @@ class Compiler:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        return _matching_tokenizer(self._codec)
+        return matching_tokenizer(self._codec)
 
     @cached_property
     def _remembered(self) -> Callable[[GrammarSource, str], Compiled]:
-        return lru_cache(REMEMBERED_GRAMMARS)(partial(_compile, self._tokenizer, self._trial))
+        return lru_cache(REMEMBERED_GRAMMARS)(partial(_compile, self._codec, self._tokenizer, self._trial))
 
     def tokenize(self, data: bytes) -> list[int]:
         """As the continuation of a text, so with no space put before it."""
@@ -77,33 +75,12 @@ class Compiler:
             return self._remembered(source, tenant)
 
 
-def _compile(tokenizer: LLTokenizer, trial: Trial, source: GrammarSource, _tenant: str) -> Compiled:
+def _compile(codec: Codec, tokenizer: LLTokenizer, trial: Trial, source: GrammarSource, _tenant: str) -> Compiled:
+    if source.setting == "ebnf":
+        source = source._replace(lark=with_control_ids(source.lark, codec))
     if objection := trial.objection(source.lark):
         raise unusable(source.setting, objection)
     return Compiled(tokenizer, source)
-
-
-def _matching_tokenizer(codec: Codec) -> LLTokenizer:
-    """llguidance misreads added tokens of the form `<...>` or beyond ASCII, so those become ordinary ones.
-
-    Its end token is a made-up id, since each request has end tokens of its own.
-    """
-    definition = json.loads(codec.definition)
-    vocabulary = definition["model"]["vocab"]
-    made_up_id = max([codec.size - 1, *codec.added]) + 1
-    made_up: dict[str, Any] = {**PLAIN_ENTRY, "id": made_up_id, "content": MADE_UP_END}
-    kept = []
-    for entry in (*definition["added_tokens"], made_up):
-        is_text = entry["id"] not in codec.controls and entry is not made_up
-        can_move = isinstance(vocabulary, dict)  # a Unigram model's is a list
-        if can_move and codec.tokenizer.model.token_to_id(entry["content"]) is None:
-            name = codec.as_vocabulary_entry(entry["content"]) if is_text else entry["content"]
-            vocabulary.setdefault(name, entry["id"])  # all of them, or those left would get other ids
-        is_misread = entry["content"].startswith("<") or not entry["content"].isascii()
-        if not (can_move and is_text and is_misread):
-            kept.append(entry | {"special": not is_text})
-    definition["added_tokens"] = kept
-    return LLTokenizer(json.dumps(definition), eos_token=made_up_id)
 
 
 class Grammar(Sieve):
