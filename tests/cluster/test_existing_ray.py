@@ -28,7 +28,9 @@ BODY = {"prompt": "Once", "max_tokens": 8}
 @pytest.fixture(scope="module")
 def ray():
     """Its address, and the variables that hold its token."""
-    with subprocess.Popen([sys.executable, "-c", HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    patient = os.environ | {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}  # Ray kills a proxy that starts slowly
+    command = [sys.executable, "-c", HOLD]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=patient) as process:
         yield json.loads(process.stdout.readline())
 
 
