@@ -13,7 +13,6 @@ from itertools import product
 from llvmlite import ir
 
 from budwood.backends.cpu.constants import (
-    CACHE_LINE_BYTES,
     FLOAT_BYTES,
     HALF_BYTES,
     INT64_BYTES,
@@ -77,11 +76,6 @@ def _zeroed_sums(e: Emitter, rows: int) -> Sums:
     return {cell: Variable(e.constant(0, e.ints)) for cell in product(range(rows), range(e.isa.panel_vectors))}
 
 
-def _prefetch(e: Emitter, start: Address, size_bytes: int) -> None:
-    for offset in range(0, size_bytes, CACHE_LINE_BYTES):
-        e.prefetch(start + offset)
-
-
 def _add_pairs(e: Emitter, sums: Sums, codes: Address, code_bytes: int, x: Address, x_row_bytes: Int | int) -> None:
     """UNROLLED codes for each of a panel's outputs, times as many of each row's."""
     kind = ir.VectorType(I8 if code_bytes == 1 else I16, PAIR * e.lanes)
@@ -108,13 +102,13 @@ def score_keys(
             scales = page + place * FLOAT_BYTES
             codes = page + place * padded_size * known_bytes + PAGE_SCALE_BYTES
             value_codes = page + values_offset_bytes + place * padded_size + PAGE_SCALE_BYTES
-            _prefetch(e, scales + values_offset_bytes, panel_width * FLOAT_BYTES)
+            e.prefetch(scales + values_offset_bytes, panel_width * FLOAT_BYTES)
             with e.loop(0, rows, e.isa.tile_rows) as row:
                 own_queries = queries + row * query_bytes
                 for known_rows in each_row_count(e, (rows - row).at_most(e.isa.tile_rows)):
                     sums = _zeroed_sums(e, known_rows)
                     with e.loop(0, head_size, UNROLLED, unrolled=False) as dimension:
-                        _prefetch(e, value_codes + dimension * panel_width, UNROLLED * panel_width)
+                        e.prefetch(value_codes + dimension * panel_width, UNROLLED * panel_width)
                         next_codes = codes + dimension * (panel_width * known_bytes)
                         _add_pairs(e, sums, next_codes, known_bytes, own_queries + dimension * HALF_BYTES, query_bytes)
                     for (r, v), total in sums.items():
@@ -162,10 +156,10 @@ def weigh_values(
                 codes = _page_at(e, pages, index, values, page_bytes) + dimension * PAGE_TOKENS + PAGE_SCALE_BYTES
                 next_page = _page_at(e, next_pages, index.at_most(next_page_count - 1), next_keys, page_bytes)
                 next_codes = next_page + dimension * PAGE_TOKENS * key_bytes + PAGE_SCALE_BYTES
-                _prefetch(e, next_page, PAGE_SCALE_BYTES)
+                e.prefetch(next_page, PAGE_SCALE_BYTES)
                 own_weights = weights + row * SCORE_ROW_BYTES + start * HALF_BYTES
                 with e.loop(0, (count - start).at_most(PAGE_TOKENS), UNROLLED, unrolled=False) as place:
-                    _prefetch(e, next_codes + place * panel_width * key_bytes, UNROLLED * panel_width * HALF_BYTES)
+                    e.prefetch(next_codes + place * panel_width * key_bytes, UNROLLED * panel_width * HALF_BYTES)
                     next_weights = own_weights + place * HALF_BYTES
                     _add_pairs(e, sums, codes + place * panel_width, 1, next_weights, SCORE_ROW_BYTES)
             for (r, v), total in sums.items():

@@ -6,7 +6,6 @@ from itertools import product
 
 from budwood.backends.cpu.constants import (
     BFLOAT16,
-    CACHE_LINE_BYTES,
     DELTA_VECTORS,
     FLOAT16,
     FLOAT32,
@@ -39,8 +38,7 @@ def dense_panel(
                         totals[cell].value = e.load(place)
                 with e.loop(0, depth) as k:
                     weight_row = weights + k * weight_row_bytes
-                    for offset in range(0, weight_row_bytes, CACHE_LINE_BYTES):
-                        e.prefetch(weight_row + prefetch_bytes + offset)
+                    e.prefetch(weight_row + prefetch_bytes, weight_row_bytes)
                     values = [e.load_floats(weight_row + v * weight_vector_bytes, known_kind) for v in vectors]
                     for (r, v), total in totals.items():
                         factor = e.load(x + (row + r) * x_row_bytes + k * FLOAT_BYTES, F32)
@@ -61,8 +59,7 @@ def dense_vector(
                 totals = zeroed_floats(e, CHAINS, known_rows)
                 with e.loop(0, depth, CHAINS) as k:
                     weight_row = weights + k * weight_row_bytes
-                    for offset in range(0, CHAINS * weight_row_bytes, CACHE_LINE_BYTES):
-                        e.prefetch(weight_row + (PREFETCH_BYTES + offset))
+                    e.prefetch(weight_row + PREFETCH_BYTES, CHAINS * weight_row_bytes)
                     values = [e.load_floats(weight_row + c * weight_row_bytes, known_kind) for c in range(CHAINS)]
                     for (chain, r), total in totals.items():
                         factor = e.load(x + (row + r) * x_row_bytes + (k + chain) * FLOAT_BYTES, F32)
@@ -85,8 +82,7 @@ def delta_step(
         panel = matrix + offset * key_size
         recalled = [Variable(e.constant(0.0, e.floats)) for _ in vectors]
         with e.loop(0, key_size) as k:
-            for line in range(0, row_bytes, CACHE_LINE_BYTES):
-                e.prefetch(panel + k * row_bytes + (PREFETCH_BYTES + line))
+            e.prefetch(panel + k * row_bytes + PREFETCH_BYTES, row_bytes)
             key_part = e.load(key + k * FLOAT_BYTES, F32)
             for v in vectors:
                 stored = e.load(panel + k * row_bytes + v * e.vector_bytes)

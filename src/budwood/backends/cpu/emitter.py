@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from budwood.backends.cpu.constants import BFLOAT16, FLOAT32, FLOAT_BYTES, symbol_of
+from budwood.backends.cpu.constants import BFLOAT16, CACHE_LINE_BYTES, FLOAT32, FLOAT_BYTES, symbol_of
 from budwood.backends.cpu.isa import Isa
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -209,10 +209,11 @@ class Emitter:
     def store(self, address: Value, value: Value) -> None:
         self.builder.store(value.raw, self.builder.inttoptr(address.raw, value.type.as_pointer()), align=1)
 
-    def prefetch(self, address: Value) -> None:
+    def prefetch(self, start: Value, size_bytes: int = CACHE_LINE_BYTES) -> None:
         read, second_level, data = (self.constant(flag, I32) for flag in (0, 2, 1))
-        pointer = address.cast("inttoptr", I8.as_pointer())
-        self.intrinsic("prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
+        for offset in range(0, size_bytes, CACHE_LINE_BYTES):
+            pointer = (start + offset).cast("inttoptr", I8.as_pointer())
+            self.intrinsic("prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
 
     def load_floats(self, address: Value, kind: int) -> Value:
         """A vector of float32 from memory that holds `kind`. Halves must be finite."""

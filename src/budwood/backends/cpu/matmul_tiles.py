@@ -205,8 +205,7 @@ def _quantized_pass(
                 scale = scales[v] * e.load(group.notes + (r * NOTE_BYTES + NOTE_SCALE_OFFSET), F32)
                 total.value = e.multiply_add(sums[r, v].value.cast("sitofp", F32), scale, total.value)
         if kind == DECODED_NIBBLES:  # this pass's share of the next panel
-            for offset in range(0, _group_bytes(e, NIBBLES) // DECODING_PASSES, CACHE_LINE_BYTES):
-                e.prefetch(group.prefetched + offset)
+            e.prefetch(group.prefetched, _group_bytes(e, NIBBLES) // DECODING_PASSES)
         else:
             e.prefetch(group.prefetched + _code_bytes(e, kind))  # the scales
     return totals

@@ -150,7 +150,7 @@ def _load_or_zero(e: Emitter, start: Address, offset: Int) -> Value:
 
 
 def prefetch(e: Emitter, start: Address, size_bytes: Int) -> None:
-    """It is harmless at any address."""
+    """For kernels, whose sizes are known only as they run. It is harmless at any address."""
     with e.loop(0, size_bytes, CACHE_LINE_BYTES) as offset:
         e.prefetch(start + offset)
 
