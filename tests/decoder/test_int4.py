@@ -1,14 +1,19 @@
 """Calibrated 4 bits."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from support import oracle
+from support.real import SMOL
 
 import budwood
 from budwood.backends.cpu.calibration import search_int4
 from budwood.checkpoints.quantize import NF4
 from budwood.decoder import checkpoint as checkpoint_module
 from budwood.decoder.calibrated import MOST_BITS
+from budwood.decoder.weights import Weights
 from budwood.loading import calibration
 
 IDS = [1, *range(7, 600, 4)]
@@ -53,6 +58,36 @@ def test_it_is_the_same_on_any_threads(tiny, monkeypatch):
         with budwood.load(tiny.base("qwen3_moe"), quantize="int4", threads=threads) as model:
             logits.append(model.logits(IDS))
     assert np.array_equal(*logits)
+
+
+def test_the_nf4_weights_go_before_the_int4_ones_come(tiny, monkeypatch):
+    mapped, make = [], Weights.__init__
+
+    def make_alone(weights, *arguments):
+        assert all(earlier() is None for earlier in mapped)
+        make(weights, *arguments)
+        mapped.append(weakref.ref(next(iter(weights._prepared.values())).base))
+
+    monkeypatch.setattr(calibration, "VERSION", "with no collections")
+    monkeypatch.setattr(Weights, "__init__", make_alone)
+    gc.disable()
+    try:
+        budwood.load(tiny.base(), quantize="int4").close()
+    finally:
+        gc.enable()
+    assert len(mapped) == 2
+
+
+def test_the_huge_inputs_of_a_real_models_first_position_count():
+    reference, squares = oracle.reference(SMOL), {}
+    for name, module in reference.model.named_modules():
+        if name.endswith("down_proj"):
+            module.register_forward_pre_hook(lambda _, x, name=name: squares.update({name: x[0][0, 0].numpy() ** 2}))
+    oracle.logits(reference, [504])
+    with budwood.load(SMOL, quantize="int4") as model:
+        energies = model.base.runner.decoder.weights.checkpoint.calibration.energies
+    name = max(squares, key=lambda name: squares[name].max())
+    assert 0.5 < energies[name][squares[name].argmax()] / squares[name].max() < 2
 
 
 def test_auto_takes_it_where_int8_does_not_fit(tiny, monkeypatch):

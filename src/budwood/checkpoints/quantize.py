@@ -91,10 +91,10 @@ _NF4_LEVELS = (
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
-# From Lloyd's algorithm, in turn with the search for scales, on random weights. A searched scale takes the sign of its
-# group's largest weight, so only one side needs to reach 1.
+# From Lloyd's algorithm, in turn with the search for scales, on rows of SmolLM2-1.7B. The two sides differ, so the sign
+# of a group's scale chooses between two sets of levels.
 _INT4_LEVELS = tuple(
-    whole / LARGEST_COARSE_LEVEL for whole in (-83, -63, -48, -36, -26, -17, -9, -1, 6, 14, 22, 31, 42, 55, 72, 98)
+    whole / LARGEST_COARSE_LEVEL for whole in (-93, -70, -54, -41, -30, -20, -11, -2, 6, 15, 25, 35, 46, 58, 74, 98)
 )
 _FP4_LEVELS = _with_signs(*(twelfths / 12 for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)))
 _MXFP4_LEVELS = _with_signs(0, 0.5, 1, 1.5, 2, 3, 4, 6)

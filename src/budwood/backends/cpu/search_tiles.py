@@ -9,10 +9,10 @@ from budwood.backends.cpu.constants import FLOAT_BYTES
 from budwood.backends.cpu.emitter import F32, I8, Address, Emitter, Value, Variable
 from budwood.checkpoints.quantize import GROUP, INT4
 
-# The first guesses, as multiples of the scale that gives a group's largest weight the level 1
-LEAST_FACTOR = 0.70
-FACTOR_STEP = 0.04
-FACTORS = 11
+# The first guesses, as multiples of the scale that is as large as a group's largest weight. Each has both signs.
+LEAST_FACTOR = 0.90
+FACTOR_STEP = 0.06
+FACTORS = 5
 LEAST_SCALE = 1e-20  # for a group of zeros
 
 
@@ -34,14 +34,13 @@ def _inverse(scale: Value) -> Value:
 def search_group(e: Emitter, weights: Address, energies: Address, codes: Address, scale: Address) -> None:
     """It makes the sum of energy * error**2 least. Each guess fixes the codes, and least squares then fit the scale."""
     values = [e.load(weights + start * FLOAT_BYTES) for start in range(0, GROUP, e.lanes)]
-    highest = reduce(Value.at_least, values).reduce(Value.at_least)
-    lowest = reduce(Value.at_most, values).reduce(Value.at_most)
-    largest = highest.where(highest + lowest > 0.0, otherwise=lowest)  # with its sign
+    largest = reduce(Value.at_least, (value.at_least(value * -1.0) for value in values)).reduce(Value.at_least)
 
     best_scale = Variable(largest)
     best_gain = Variable(largest.like(0.0))
-    with e.loop(0, FACTORS, unrolled=False) as guess:
-        factor = _inverse(largest * (guess.cast("sitofp", F32) * FACTOR_STEP + LEAST_FACTOR))
+    with e.loop(0, FACTORS, unrolled=False) as guess, e.loop(-1, 2, 2, unrolled=False) as sign:
+        multiple = guess.cast("sitofp", F32) * FACTOR_STEP + LEAST_FACTOR
+        factor = _inverse(largest * multiple * sign.cast("sitofp", F32))
         products = Variable(e.constant(0.0, e.floats))
         squares = Variable(e.constant(0.0, e.floats))
         with e.loop(0, GROUP * FLOAT_BYTES, e.vector_bytes, unrolled=False) as offset:
