@@ -38,7 +38,8 @@ def draw_frontier():
     for name, figures in json.loads(frontier.RESULTS.read_text()).items():
         place = figures["rate"], figures["kl"]
         axes.plot(*place, "o", color=COLOURS[name.split()[0]], markeredgecolor="#444", markersize=8)
-        axes.annotate(name, place, xytext=(8, -3), textcoords="offset points")
+        offset, anchor = (8, "left") if name.startswith("budwood") else (-8, "right")  # away from each other
+        axes.annotate(name, place, xytext=(offset, -3), textcoords="offset points", horizontalalignment=anchor)
     axes.set(xlabel="Tokens a second on chat", ylabel="KL from the unquantised model")
     axes.set(xlim=(0, 1.25 * axes.get_xlim()[1]), ylim=(0, 1.05 * axes.get_ylim()[1]))
     axes.spines[["top", "right"]].set_visible(False)
