@@ -43,7 +43,8 @@ def test_a_format_that_changes_answers_is_not_chosen_whatever_its_loss(tiny, mon
     rows = [{"prompt": PROSE[start : start + 60], "completion": "the type"} for start in range(0, 1200, 60)]
     report = checks.check(lambda kind: budwood.load(tiny.adapter("plain"), quantize=kind, threads=1), Reader(rows))
     changed = {kind: row.changed_answers for kind, row in report.quantisations.items()}
-    assert changed["nf4"] > changed["int8"] == 0 and report.recommended == "int8"
+    assert changed["nf4"] > changed["int8"] == 0
+    assert report.recommended == ("int8" if changed["int4"] else "int4")  # its calibration differs by processor
 
 
 def test_a_template_that_opens_a_thought_only_in_prompts(model):
